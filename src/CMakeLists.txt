@@ -1,0 +1,36 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+configure_file(build_config.hpp.in build_config.hpp @ONLY)
+
+# The tests link these objects, to reach what the library does not export.
+add_library(nybble_objects OBJECT
+  api/device.cpp
+  api/matmul.cpp
+  api/packed_matrix.cpp
+  api/problem_checks.cpp
+  layout/packing.cpp
+  layout/tile_order.cpp
+  support/os.cpp
+  support/parallel.cpp)
+target_include_directories(nybble_objects PUBLIC
+  ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
+target_compile_definitions(nybble_objects PUBLIC NYBBLE_BUILDING)
+target_link_libraries(nybble_objects PUBLIC OpenMP::OpenMP_CXX)
+# Decoded weights and quantized codes must have the same bits on every machine.
+target_compile_options(nybble_objects PRIVATE
+  $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-ffp-contract=off>)
+
+add_library(nybble $<TARGET_OBJECTS:nybble_objects>)
+add_library(nybble::nybble ALIAS nybble)
+target_include_directories(nybble PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(nybble INTERFACE cxx_std_20)
+target_link_libraries(nybble PRIVATE OpenMP::OpenMP_CXX)
+if(NOT BUILD_SHARED_LIBS)
+  target_compile_definitions(nybble_objects PUBLIC NYBBLE_STATIC)
+  target_compile_definitions(nybble INTERFACE NYBBLE_STATIC)
+endif()
+
+add_subdirectory(format)
+add_subdirectory(backend/cpu)
+if(NYBBLE_HAS_CUDA)
+  add_subdirectory(backend/cuda)
+endif()

@@ -1,0 +1,1 @@
+target_sources(nybble_objects PRIVATE backend.cpp)

@@ -1,0 +1,71 @@
+#include "format/code_stream.hpp"
+
+#include <bit>
+#include <cassert>
+#include <cstring>
+#include <type_traits>
+
+#include "support/grid.hpp"
+
+namespace nybble {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "formats and layouts are little-endian");
+
+/// The low `width` bits of every `period`.
+constexpr std::uint64_t low_bits(int width, int period) {
+  std::uint64_t mask = 0;
+  for (int at = 0; at < 64; at += period) mask |= ((std::uint64_t{1} << width) - 1) << at;
+  return mask;
+}
+
+/// Closes the gap between each pair of fields that are `kWidth` wide and `kPitch` apart.
+template <int kWidth, int kPitch>
+constexpr std::uint64_t join(std::uint64_t fields) {
+  constexpr std::uint64_t kFirst = low_bits(kWidth, 2 * kPitch);
+  return (fields & kFirst) | ((fields >> (kPitch - kWidth)) & (kFirst << kWidth));
+}
+
+template <int kWidth, int kPitch>
+constexpr std::uint64_t split(std::uint64_t fields) {
+  constexpr std::uint64_t kFirst = low_bits(kWidth, 2 * kPitch);
+  return (fields & kFirst) | ((fields & (kFirst << kWidth)) << (kPitch - kWidth));
+}
+
+template <class Body>
+void with_constant_width(int bits, const Body& body) {
+  switch (bits) {
+    case 2: return body(std::integral_constant<int, 2>{});
+    case 3: return body(std::integral_constant<int, 3>{});
+    case 4: return body(std::integral_constant<int, 4>{});
+    case 5: return body(std::integral_constant<int, 5>{});
+    case 6: return body(std::integral_constant<int, 6>{});
+    default: return body(std::integral_constant<int, 8>{});
+  }
+}
+
+}  // namespace
+
+void compress_codes(std::span<const std::uint8_t> codes, int bits, std::span<std::uint8_t> stream) {
+  assert(codes.size() % 8 == 0 && stream.size() * 8 >= codes.size() * bits);
+  with_constant_width(bits, [codes, stream]<int kBits>(std::integral_constant<int, kBits>) {
+    for (std::int64_t i = 0; i < std::ssize(codes) / 8; ++i) {
+      const auto bytes = load<std::uint64_t>(codes.data(), i);
+      const auto fields = join<4 * kBits, 32>(join<2 * kBits, 16>(join<kBits, 8>(bytes)));
+      std::memcpy(&stream[i * kBits], &fields, kBits);
+    }
+  });
+}
+
+void expand_codes(std::span<const std::uint8_t> stream, int bits, std::span<std::uint8_t> codes) {
+  assert(codes.size() % 8 == 0 && stream.size() * 8 >= codes.size() * bits);
+  with_constant_width(bits, [codes, stream]<int kBits>(std::integral_constant<int, kBits>) {
+    for (std::int64_t i = 0; i < std::ssize(codes) / 8; ++i) {
+      std::uint64_t fields = 0;
+      std::memcpy(&fields, &stream[i * kBits], kBits);
+      store(codes.data(), i, split<kBits, 8>(split<2 * kBits, 16>(split<4 * kBits, 32>(fields))));
+    }
+  });
+}
+
+}  // namespace nybble

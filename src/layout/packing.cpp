@@ -1,0 +1,175 @@
+// One walk over the buffer serves both directions; a `Packer` or an `Unpacker` does the moving.
+
+#include "layout/packing.hpp"
+
+#include <algorithm>
+#include <cassert>
+#include <cstring>
+#include <vector>
+
+#include "format/code_stream.hpp"
+#include "support/grid.hpp"
+#include "support/parallel.hpp"
+
+namespace nybble {
+namespace {
+
+/// The rows of a tile that exist in the matrix, as pieces of the canonical code stream.
+template <class Byte>
+Grid<Byte> tile_streams(const PackedLayout& layout, std::span<Byte> codes, std::int64_t panel,
+                        std::int64_t tile) {
+  const MatrixSpec& spec = layout.spec;
+  const std::int64_t first_row = panel * layout.tile.rows;
+  const std::int64_t width = layout.tile_bytes / layout.tile.rows;
+  return {&Grid(codes, spec.rows)(first_row, tile * width),
+          std::min<std::int64_t>(layout.tile.rows, spec.rows - first_row),
+          std::min(width, spec.code_stride() - (tile * width)), spec.code_stride()};
+}
+
+struct Packer {
+  std::span<std::byte> buffer;
+
+  void bytes(const void* canonical, std::int64_t position, std::size_t size) const {
+    assert(position + size <= buffer.size());
+    std::memcpy(&buffer[position], canonical, size);
+  }
+  void nibble(std::uint8_t canonical, std::int64_t position, int shift) const {
+    buffer[position] |= static_cast<std::byte>(canonical << shift);
+  }
+  void clear(std::int64_t position, std::int64_t size) const {
+    std::ranges::fill(buffer.subspan(position, size), std::byte{0});
+  }
+  void tile(const PackedLayout& layout, const TileOrder& order, Grid<const std::uint8_t> streams,
+            std::int64_t position, std::span<std::uint8_t> codes,
+            TileOrder::Scratch& scratch) const {
+    const int bits = layout.spec.format.bits;
+    const std::int64_t cols = streams.cols() * 8 / bits;
+    if (streams.rows() * cols < std::ssize(codes)) std::ranges::fill(codes, 0);
+    const Grid rows(codes, layout.tile.rows);
+    for (std::int64_t row = 0; row < streams.rows(); ++row) {
+      expand_codes(streams.row(row), bits, rows.row(row).first(cols));
+    }
+    order.pack(codes, buffer.subspan(position, layout.tile_bytes), scratch);
+  }
+};
+
+struct Unpacker {
+  std::span<const std::byte> buffer;
+
+  void bytes(void* canonical, std::int64_t position, std::size_t size) const {
+    assert(position + size <= buffer.size());
+    std::memcpy(canonical, &buffer[position], size);
+  }
+  void nibble(std::uint8_t& canonical, std::int64_t position, int shift) const {
+    canonical = static_cast<std::uint8_t>(buffer[position] >> shift) & 15;
+  }
+  void clear(std::int64_t /*position*/, std::int64_t /*size*/) const {}
+  void tile(const PackedLayout& layout, const TileOrder& order, Grid<std::uint8_t> streams,
+            std::int64_t position, std::span<std::uint8_t> codes,
+            TileOrder::Scratch& scratch) const {
+    const int bits = layout.spec.format.bits;
+    order.unpack(buffer.subspan(position, layout.tile_bytes), codes, scratch);
+    const Grid rows(codes, layout.tile.rows);
+    for (std::int64_t row = 0; row < streams.rows(); ++row) {
+      compress_codes(rows.row(row).first(streams.cols() * 8 / bits), bits, streams.row(row));
+    }
+  }
+};
+
+/// Moves each `size`-byte element of a canonical row to or from `position_of(its index)`.
+template <class Mover, class Byte, class Position>
+void move_elements(const Mover& mover, std::span<Byte> row, int size, const Position& position_of) {
+  const auto move = [&]<int kSize>() {
+    for (std::int64_t i = 0; i < std::ssize(row) / kSize; ++i) {
+      mover.bytes(&row[i * kSize], position_of(i), kSize);
+    }
+  };
+  if (size == 1) move.template operator()<1>();
+  if (size == 2) move.template operator()<2>();
+  if (size == 4) move.template operator()<4>();
+}
+
+template <class Mover, class AnyPlanes>
+void move_records(const Mover& mover, const PackedLayout& layout, const AnyPlanes& planes,
+                  std::int64_t row) {
+  const MatrixSpec& spec = layout.spec;
+  const RecordShape record = layout.record;
+  const std::int64_t start = layout.records_at(row / layout.tile.rows);
+  const std::int64_t lane = row % layout.tile.rows;
+
+  const int scale_size = spec.format.scale_bytes();
+  move_elements(mover, Grid(planes.scales, spec.rows).row(row), scale_size,
+                [=](std::int64_t g) { return start + record.record_at(g) + (lane * scale_size); });
+
+  const auto offsets = Grid(planes.offsets, spec.rows).row(row);
+  const auto offset_at = [=](std::int64_t g) {
+    return start + record.record_at(g) + record.scale_bytes + (lane * record.offset_bits / 8);
+  };
+  if (record.offset_bits == 4) {
+    for (std::int64_t g = 0; g < std::ssize(offsets); ++g) {
+      mover.nibble(offsets[g], offset_at(g), lane % 2 == 0 ? 0 : 4);
+    }
+  } else {
+    move_elements(mover, offsets, record.offset_bits / 8, offset_at);
+  }
+
+  for (std::int64_t block = 0; block < spec.blocks(); ++block) {
+    const std::int64_t index = (row * spec.blocks()) + block;
+    const std::int64_t header = start + record.header_at(block << record.block_shift);
+    mover.bytes(&planes.block_scales[index], header + (2 * lane), 2);
+    if (planes.block_mins.empty()) continue;
+    mover.bytes(&planes.block_mins[index], header + (2 * (layout.tile.rows + lane)), 2);
+  }
+}
+
+template <class Mover, class AnyPlanes>
+void move_matrix(const Mover& mover, const PackedLayout& layout, const TileOrder& order,
+                 const AnyPlanes& planes, const Context& context) {
+  constexpr std::int64_t kCodesPerPiece = 1 << 18;
+  const std::int64_t grain = ceil_div(kCodesPerPiece, layout.tile.rows * layout.padded_cols());
+  parallel_for(context, layout.panels, grain, [&](std::int64_t begin, std::int64_t end) {
+    TileOrder::Scratch scratch = order.scratch();
+    std::vector<std::uint8_t> codes(scratch.slots.size());
+    for (std::int64_t panel = begin; panel < end; ++panel) {
+      for (std::int64_t tile = 0; tile < layout.tiles; ++tile) {
+        mover.tile(layout, order, tile_streams(layout, planes.codes, panel, tile),
+                   layout.tile_at(panel, tile), codes, scratch);
+      }
+      mover.clear(layout.records_at(panel), layout.panel_record_bytes);
+      const std::int64_t last = std::min((panel + 1) * layout.tile.rows, layout.spec.rows);
+      for (std::int64_t row = panel * layout.tile.rows; row < last; ++row) {
+        move_records(mover, layout, planes, row);
+      }
+    }
+  });
+
+  const std::int64_t codes_end = layout.panels * layout.tiles * layout.tile_bytes;
+  const std::int64_t records_end = layout.records + (layout.panels * layout.panel_record_bytes);
+  mover.clear(codes_end, layout.records - codes_end);
+  mover.clear(records_end, layout.size - records_end);
+  const auto move_whole = [&](auto plane, std::int64_t position) {
+    if (!plane.empty()) mover.bytes(plane.data(), position, plane.size_bytes());
+  };
+  move_whole(planes.code_table, layout.code_table);
+  move_whole(planes.nested_table, layout.nested_table);
+  move_whole(planes.nested_offset, layout.nested_offset);
+  move_whole(planes.nested_scales, layout.nested_scales);
+  move_whole(planes.row_factors, layout.row_factors);
+  move_whole(planes.permutation, layout.permutation);
+}
+
+}  // namespace
+
+void pack_matrix(const QuantizedMatrix& matrix, const TileOrder& order, std::span<std::byte> buffer,
+                 const Context& context) {
+  move_matrix(Packer{buffer}, {matrix.spec(), order.shape()}, order, matrix.planes(), context);
+}
+
+QuantizedMatrix unpack_matrix(const MatrixSpec& spec, const TileOrder& order,
+                              std::span<const std::byte> buffer, const Context& context) {
+  return {spec, [&](const MutablePlanes& planes) {
+            move_matrix(Unpacker{buffer}, {spec, order.shape()}, order, planes, context);
+          }};
+}
+
+}  // namespace nybble

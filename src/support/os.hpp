@@ -1,0 +1,16 @@
+#pragma once
+
+// All that depends on the operating system.
+
+#include <cstddef>
+#include <memory>
+
+namespace nybble::os {
+
+/// Zeroed memory, aligned to `Buffer::kAlignment`, on huge pages where it is large.
+std::shared_ptr<void> allocate(std::size_t size);
+
+/// True in a process that was forked after the library was loaded.
+bool is_forked_child();
+
+}  // namespace nybble::os

@@ -1,0 +1,10 @@
+find_package(GTest REQUIRED)
+
+# A test program that may reach the library's internals.
+function(nybble_test_program name)
+  add_executable(${name} ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${name} PRIVATE nybble_objects GTest::gmock GTest::gtest_main)
+  # Optimizing the assertions would take longer than running them.
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-O0>)
+endfunction()
