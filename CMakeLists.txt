@@ -27,6 +27,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${NYBBLE_WERROR})
 add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-Wextra;-Wshadow>")
 
+include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 add_subdirectory(src)
 

@@ -1,4 +1,4 @@
-find_package(GTest REQUIRED)
+FetchContent_MakeAvailable(GTest)
 
 # A test program that may reach the library's internals.
 function(nybble_test_program name)
