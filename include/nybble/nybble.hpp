@@ -2,12 +2,17 @@
 
 // The whole C++ API.
 
+#include "nybble/checkpoint.hpp"
 #include "nybble/context.hpp"
 #include "nybble/device.hpp"
 #include "nybble/error.hpp"
 #include "nybble/format.hpp"
+#include "nybble/import.hpp"
 #include "nybble/matmul.hpp"
 #include "nybble/packed_matrix.hpp"
+#include "nybble/quantize.hpp"
 #include "nybble/quantized_matrix.hpp"
+#include "nybble/rearrange.hpp"
 #include "nybble/reference.hpp"
+#include "nybble/tensor.hpp"
 #include "nybble/view.hpp"
