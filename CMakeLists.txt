@@ -5,6 +5,7 @@ set(NYBBLE_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
 set_property(CACHE NYBBLE_CUDA PROPERTY STRINGS AUTO ON OFF)
 option(NYBBLE_FPA_INTB_GEMM "Build the tuned GPU kernels for float activations" ON)
 option(NYBBLE_FORCE_GENERIC "Use no vector instructions in CPU kernels" OFF)
+option(NYBBLE_BUILD_CLI "Build the nybble command" ${PROJECT_IS_TOP_LEVEL})
 option(NYBBLE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(NYBBLE_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -30,6 +31,10 @@ add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-We
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 add_subdirectory(src)
+
+if(NYBBLE_BUILD_CLI)
+  add_subdirectory(cli)
+endif()
 
 if(NYBBLE_BUILD_TESTS)
   enable_testing()

@@ -1,0 +1,64 @@
+// The subcommands. Each returns whether its checks passed, and throws `Error` on bad input.
+
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "timing/measure.hpp"
+
+namespace nybble::cli {
+
+struct Arguments {
+  bool json = false;
+};
+
+/// What every command that multiplies takes.
+struct RunArguments : Arguments {
+  std::optional<Device> device;  ///< By default the best one present.
+  Recipe recipe;
+  Method method;
+
+  [[nodiscard]] Bench open_bench() const { return {device ? *device : best_device(), method}; }
+};
+
+struct GemmArguments : RunArguments {
+  std::string format = "int4-g128";
+  Shape shape = {1, 4096, 4096};
+  int groups = 1;
+};
+
+struct BenchArguments : RunArguments {
+  std::vector<std::string> formats = {"int4-g128"};
+  std::vector<std::string> models;
+  std::vector<std::string> shapes;  ///< Each "NxK".
+  std::vector<std::int64_t> rows;
+  std::vector<Precision> precisions = {Precision::exact};
+};
+
+bool run_info(const Arguments& arguments);
+bool run_gemm(const GemmArguments& arguments);
+bool run_bench(const BenchArguments& arguments);
+
+/// The models whose layers `bench` knows.
+std::vector<std::string> model_names();
+
+inline std::string name_of(Precision precision) {
+  return precision == Precision::fast ? "fast" : "exact";
+}
+
+/// An [n,k] weight in the named format, with a global scale if the format usually has one.
+inline MatrixSpec weight_spec(std::string_view format_name, std::int64_t n, std::int64_t k) {
+  const Format format = Format::parse(format_name);
+  const MatrixSpec spec = {format, n, k,
+                           format.scale == Scale::e4m3 ? RowFactor::multiplies : RowFactor::none};
+  spec.validate();
+  return spec;
+}
+
+/// "cpu (AMD EPYC, avx2, 2 threads)", or the like.
+std::string describe_device(Device device);
+
+}  // namespace nybble::cli

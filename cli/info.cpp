@@ -1,0 +1,84 @@
+#include <iostream>
+
+#include "commands.hpp"
+
+namespace nybble::cli {
+namespace {
+
+/// The kernels chosen for the most common format on a typical layer.
+std::vector<Record> typical_choices(Device device) {
+  const MatrixSpec spec = weight_spec("int4-g128", 4096, 4096);
+  const Buffer memory(device, packed_size(spec, device));
+  const PackedMatrix b(spec, device, {static_cast<const std::byte*>(memory.data()), memory.size()});
+  const DType dtype = default_dtype(device);
+  std::vector<Record> choices;
+  for (const Precision precision : {Precision::exact, Precision::fast}) {
+    for (const std::int64_t m : {1, 32, 1024}) {
+      const Problem problem = {{nullptr, dtype, m, b.cols()}, &b, {nullptr, dtype, m, b.rows()}};
+      choices.push_back({{"device", device.name()},
+                         {"a", std::string(name_of(dtype))},
+                         {"b", spec.format.name()},
+                         {"precision", name_of(precision)},
+                         {"m", m},
+                         {"n", b.rows()},
+                         {"k", b.cols()},
+                         {"kernel", kernel_name(problem, {.precision = precision})}});
+    }
+  }
+  return choices;
+}
+
+}  // namespace
+
+std::string describe_device(Device device) {
+  const DeviceInfo info = device_info(device);
+  const std::string cores = device == Device{} ? std::to_string(num_threads()) + " threads"
+                                               : std::to_string(info.cores) + " multiprocessors";
+  return device.name() + " (" + info.model + ", " + info.path + ", " + cores + ")";
+}
+
+bool run_info(const Arguments& arguments) {
+  const bool json = arguments.json;
+  const BuildInfo build = build_info();
+  const Record summary = {{"version", build.version},
+                          {"cpu_paths", build.cpu_paths},
+                          {"cuda_architectures", build.cuda_architectures},
+                          {"tuned_gpu_kernels", build.tuned_gpu_kernels},
+                          {"best_device", best_device().name()}};
+  const Table choice_table({{"a", "  A", Style::number, 6},
+                            {"b", "B", Style::text, 9},
+                            {"precision", "precision"},
+                            {"m", "M", Style::number, 4},
+                            {"n", "N", Style::number, 4},
+                            {"k", "K", Style::number, 4},
+                            {"kernel", "kernel"}});
+  if (!json) {
+    print_labelled("nybble", build.version);
+    print_labelled("CPU paths", text_of(summary, "cpu_paths"));
+    print_labelled("CUDA code", text_of(summary, "cuda_architectures"));
+    print_labelled("tuned CUDA", text_of(summary, "tuned_gpu_kernels"));
+    print_labelled("best device", text_of(summary, "best_device"));
+  }
+
+  std::vector<Record> present;
+  std::vector<Record> kernels;
+  for (const Device device : devices()) {
+    const DeviceInfo info = device_info(device);
+    present.push_back({{"device", device.name()},
+                       {"model", info.model},
+                       {"path", info.path},
+                       {"cores", info.cores}});
+    if (!json) {
+      std::cout << '\n' << describe_device(device) << '\n';
+      choice_table.print_headings();
+    }
+    for (const Record& choice : typical_choices(device)) {
+      kernels.push_back(choice);
+      if (!json) choice_table.print_row(choice);
+    }
+  }
+  if (json) print_json(summary, {{"devices", present}, {"kernels", kernels}});
+  return true;
+}
+
+}  // namespace nybble::cli

@@ -1,0 +1,180 @@
+// The command line of `nybble`. CLI11 is slow to compile, so only this file includes it.
+
+#include <CLI/CLI.hpp>
+#include <cstdint>
+#include <functional>
+#include <iostream>
+#include <map>
+#include <memory>
+
+#include "commands.hpp"
+#include "nybble/error.hpp"
+
+namespace nybble::cli {
+namespace {
+
+constexpr int kFailedCheck = 1;
+constexpr int kBadInput = 2;
+
+/// Set by the subcommand that was named.
+using Action = std::function<bool()>;
+
+template <class T>
+T& attach(CLI::App& command, Action& action, bool (*run)(const T&)) {
+  const auto arguments = std::make_shared<T>();
+  command.callback([&action, run, arguments] { action = [=] { return run(*arguments); }; });
+  command.add_flag("--json", arguments->json, "Print one JSON object");
+  return *arguments;
+}
+
+/// An option whose text the library reads, and whose errors it words.
+template <class Target, class Parse>
+void add_parsed(CLI::App& command, const char* name, Target& target, Parse parse,
+                const char* help) {
+  command.add_option_function<std::string>(
+      name, [&target, parse](const std::string& text) { target = parse(text); }, help);
+}
+
+template <class Enum>
+CLI::Validator one_of(const std::map<std::string, Enum>& choices) {
+  std::string names;
+  for (const auto& choice : choices) names += (names.empty() ? "" : "|") + choice.first;
+  const auto read = [=](std::string& text) -> std::string {
+    const auto choice = choices.find(text);
+    if (choice == choices.end()) return "found '" + text + "'; expected " + names;
+    text = std::to_string(static_cast<int>(choice->second));
+    return "";
+  };
+  return {read, names};
+}
+
+CLI::Validator precision_names() {
+  return one_of<Precision>({{"exact", Precision::exact}, {"fast", Precision::fast}});
+}
+
+CLI::Validator dimension(std::int64_t least) {
+  return CLI::Range(least, kMaxDimension).description("");
+}
+
+void add_threads(CLI::App& command) {
+  command.add_option_function<int>("--threads", set_num_threads, "CPU threads [one for each CPU]");
+}
+
+void add_run_options(CLI::App& command, RunArguments& arguments) {
+  add_parsed(command, "--device", arguments.device, Device::parse,
+             "cpu or cuda[:i] [the best present]");
+  add_threads(command);
+  add_parsed(command, "--a", arguments.recipe.a, parse_dtype,
+             "Type of A: f32, f16 or bf16 [f32 on the CPU, bf16 on a GPU]");
+  add_parsed(command, "--d", arguments.recipe.d, parse_dtype, "Type of D [that of A]");
+  command.add_flag("--batch-invariant", arguments.recipe.batch_invariant,
+                   "Make a row's bits independent of M");
+  command
+      .add_option("--iterations", arguments.method.samples, "Most timing samples; 0 only checks")
+      ->check(CLI::Range(0, 1'000'000).description(""));
+  command
+      .add_option("--rotate", arguments.method.rotation_mib,
+                  "MiB of copies of the weight to rotate over; 0 leaves it in cache")
+      ->check(CLI::Range(0, 1 << 20).description(""));
+}
+
+void add_epilogue_options(CLI::App& command, Recipe& recipe) {
+  command.add_option("--alpha", recipe.alpha, "Factor of A * B^T");
+  command.add_option("--beta", recipe.beta, "Factor of C");
+  add_parsed(command, "--c", recipe.c, parse_dtype, "Type of C [that of D]");
+  command.add_flag("--bias", recipe.bias, "Add a bias");
+  command.add_option("--activation", recipe.activation, "Applied last")
+      ->default_str("none")
+      ->transform(one_of<Activation>({{"none", Activation::none},
+                                      {"relu", Activation::relu},
+                                      {"gelu", Activation::gelu},
+                                      {"gelu_tanh", Activation::gelu_tanh},
+                                      {"silu", Activation::silu}}));
+  command.add_flag("--gated", recipe.gated, "Take B's rows as gate and up pairs; D is [M,N/2]");
+}
+
+void add_precision(CLI::App& command, Recipe& recipe) {
+  command.add_option("--precision", recipe.precision, "fast may quantize A on the fly")
+      ->default_str("exact")
+      ->transform(precision_names());
+}
+
+void add_info(CLI::App& app, Action& action) {
+  attach(*app.add_subcommand("info", "Show the devices, their kernels and what this build holds"),
+         action, run_info);
+}
+
+void add_gemm(CLI::App& app, Action& action) {
+  CLI::App& command = *app.add_subcommand("gemm", "Check and time one product, D = A * B^T");
+  GemmArguments& arguments = attach(command, action, run_gemm);
+  arguments.method.unfused = false;
+  arguments.method.checked_products = std::int64_t{1} << 28;
+  command.add_option("--b", arguments.format, "Format of B");
+  command.add_option("--m", arguments.shape.m, "Rows of A")->check(dimension(0));
+  command.add_option("--n", arguments.shape.n, "Rows of B")->check(dimension(1));
+  command.add_option("--k", arguments.shape.k, "Columns of both")->check(dimension(1));
+  command.add_option("--groups", arguments.groups, "Problems of this shape in one call")
+      ->check(CLI::Range(1, 1 << 16).description(""));
+  add_precision(command, arguments.recipe);
+  add_epilogue_options(command, arguments.recipe);
+  add_run_options(command, arguments);
+}
+
+void add_bench(CLI::App& app, Action& action) {
+  CLI::App& command = *app.add_subcommand("bench", "Time many products beside peer and limit");
+  BenchArguments& arguments = attach(command, action, run_bench);
+  command.add_option("--formats,--b", arguments.formats, "Formats of B")->delimiter(',');
+  command.add_option("--models", arguments.models, "Time these models' layers, and sum each")
+      ->delimiter(',')
+      ->transform(CLI::IsMember(model_names(), CLI::ignore_case));
+  command.add_option("--shapes", arguments.shapes, "Shapes of B, each NxK")->delimiter(',');
+  command.add_option("--m", arguments.rows, "Rows of A")->delimiter(',')->check(dimension(1));
+  command.add_option("--precision", arguments.precisions, "One or both")
+      ->delimiter(',')
+      ->default_str("exact")
+      ->transform(precision_names());
+  command.add_option("--milliseconds", arguments.method.milliseconds,
+                     "Time for a point after which three samples are enough");
+  command.add_flag("!--no-peer", arguments.method.peer, "Do not time cuBLAS");
+  command.add_flag("!--no-unfused", arguments.method.unfused,
+                   "Do not time with a small kernel between calls");
+  add_epilogue_options(command, arguments.recipe);
+  add_run_options(command, arguments);
+}
+
+int report(std::string_view message, int status) {
+  std::cerr << "nybble: " << printable(message) << '\n';
+  return status;
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Low-bit matrix multiplication.", "nybble");
+  app.set_version_flag("--version", [] { return "nybble " + build_info().version; });
+  app.require_subcommand(0, 1);
+  app.option_defaults()->always_capture_default();
+  Action action;
+  add_info(app, action);
+  add_gemm(app, action);
+  add_bench(app, action);
+
+  try {
+    app.parse(argc, argv);
+    if (action) return action() ? 0 : kFailedCheck;
+    std::cerr << app.help();
+    return kBadInput;
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::Error& error) {
+    return report(error.what(), kBadInput);
+  } catch (const Error& error) {
+    return report(error.what(),
+                  error.kind() == ErrorKind::device_failure ? kFailedCheck : kBadInput);
+  } catch (const std::bad_alloc&) {
+    return report("out of memory", kBadInput);
+  }
+}
+
+}  // namespace
+}  // namespace nybble::cli
+
+int main(int argc, char** argv) { return nybble::cli::run(argc, argv); }

@@ -1,0 +1,42 @@
+// The most that this CPU can read and multiply, on as many threads as nybble uses.
+
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string_view>
+
+#include "nybble/device.hpp"
+
+namespace nybble::cli {
+
+template <class Work>
+double microseconds_for(const Work& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+      .count();
+}
+
+/// Streams through more memory than the caches hold.
+class BandwidthProbe {
+ public:
+  BandwidthProbe();
+
+  /// Bytes a microsecond, over one pass.
+  [[nodiscard]] double measure() const { return measure(streams_); }
+
+ private:
+  [[nodiscard]] double measure(int streams) const;
+
+  Buffer memory_;
+  int streams_ = 1;  ///< How many places a thread reads at once. CPUs differ in what suits them.
+};
+
+enum class Arithmetic : std::uint8_t { f32, bf16, int8 };
+
+/// Operations a microsecond with the instructions of a CPU path such as "avx2", two for each
+/// multiply-add, in the quickest arithmetic from f32 down to `narrowest`.
+double measure_peak(std::string_view path, Arithmetic narrowest);
+
+}  // namespace nybble::cli

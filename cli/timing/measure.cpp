@@ -1,0 +1,247 @@
+#include "timing/measure.hpp"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "timing/cpu_ceilings.hpp"
+#include "timing/device_matrix.hpp"
+
+namespace nybble::cli {
+namespace {
+
+/// Everything in a problem but its weight.
+struct Operands {
+  DeviceMatrix a;
+  DeviceMatrix c;
+  DeviceMatrix bias;
+  DeviceMatrix d;
+
+  [[nodiscard]] Problem problem(const PackedMatrix* b, const Recipe& recipe) const {
+    return {a.view(),
+            b,
+            d.view(),
+            {.alpha = recipe.alpha,
+             .beta = recipe.beta,
+             .c = c.view(),
+             .bias = {bias.view().data, bias.view().dtype, bias.view().cols},
+             .activation = recipe.activation,
+             .gated = recipe.gated}};
+  }
+};
+
+Operands make_operands(const PackedMatrix& b, std::int64_t m, const Recipe& recipe,
+                       std::uint64_t seed) {
+  const Device device = b.device();
+  Operands operands;
+  operands.a = DeviceMatrix::gaussian(device, *recipe.a, m, b.cols(), 3 * seed);
+  if (recipe.beta != 0) {
+    operands.c = DeviceMatrix::gaussian(device, *recipe.c, m, b.rows(), 3 * seed + 1);
+  }
+  if (recipe.bias) {
+    operands.bias = DeviceMatrix::gaussian(device, *recipe.d, 1, b.rows(), 3 * seed + 2);
+  }
+  operands.d = {device, *recipe.d, m, recipe.gated ? b.rows() / 2 : b.rows()};
+  operands.d.poison();
+  return operands;
+}
+
+/// Samples the trials in turn, so that all of them see the same drift in clocks and bandwidth.
+template <std::size_t kCount>
+std::array<std::optional<double>, kCount> medians(const std::array<Trial, kCount>& trials,
+                                                  const Method& method) {
+  constexpr int kLeastSamples = 3;
+  std::array<std::vector<double>, kCount> samples;
+  double milliseconds = 0;
+  for (int round = 0; round < method.samples; ++round) {
+    if (round >= kLeastSamples && milliseconds > method.milliseconds) break;
+    milliseconds += 1e-3 * microseconds_for([&] {
+                      for (std::size_t i = 0; i < kCount; ++i) {
+                        if (trials[i]) samples[i].push_back(trials[i]());
+                      }
+                    });
+  }
+  std::array<std::optional<double>, kCount> result;
+  std::ranges::transform(samples, result.begin(), [](std::vector<double>& values) {
+    std::ranges::sort(values);
+    return values.empty() ? std::nullopt : std::optional(values[values.size() / 2]);
+  });
+  return result;
+}
+
+std::optional<double> sum(std::optional<double> first, std::optional<double> second) {
+  return first && second ? std::optional(*first + *second) : std::nullopt;
+}
+
+Value quotient(std::optional<double> dividend, std::optional<double> divisor) {
+  return dividend && divisor ? Value(*dividend / *divisor) : Value();
+}
+
+std::unique_ptr<Rig> make_rig([[maybe_unused]] Device device) {
+#ifdef NYBBLE_CLI_HAS_CUDA
+  if (device.kind == DeviceKind::cuda) return make_cuda_rig(device);
+#endif
+  return make_cpu_rig();
+}
+
+}  // namespace
+
+Weights::Weights(std::vector<QuantizedMatrix> group, Device device, std::size_t rotation_bytes)
+    : group_(std::move(group)) {
+  std::vector<std::size_t> offsets = {0};
+  for (const QuantizedMatrix& matrix : group_) {
+    const std::size_t size = packed_size(matrix.spec(), device);
+    offsets.push_back(offsets.back() +
+                      (size + Buffer::kAlignment - 1) / Buffer::kAlignment * Buffer::kAlignment);
+  }
+  const std::size_t copy_bytes = offsets.back();
+  const int copies = copies_for(copy_bytes, rotation_bytes);
+  memory_ = Buffer(device, copies * copy_bytes);
+
+  for (int copy = 0; copy < copies; ++copy) {
+    for (std::size_t i = 0; i < group_.size(); ++i) {
+      const std::span place(
+          static_cast<std::byte*>(memory_.data()) + copy * copy_bytes + offsets[i],
+          offsets[i + 1] - offsets[i]);
+      packed_.push_back(copy == 0 ? pack_into(group_[i], device, place)
+                                  : PackedMatrix(group_[i].spec(), device, place));
+    }
+  }
+  replicate(device, memory_, copy_bytes);
+}
+
+Measurement operator+(Measurement first, const Measurement& second) {
+  first.error = std::max(first.error, second.error);
+  first.repeatable = first.repeatable && second.repeatable;
+  if (!first.timing || !second.timing) return first;
+  Timing& total = *first.timing;
+  const Timing& other = *second.timing;
+  total.time += other.time;
+  total.unfused_time = sum(total.unfused_time, other.unfused_time);
+  total.peer_time = sum(total.peer_time, other.peer_time);
+  total.bytes += other.bytes;
+  total.operations += other.operations;
+  total.memory_time += other.memory_time;
+  total.compute_time = sum(total.compute_time, other.compute_time);
+  total.limit += other.limit;
+  return first;
+}
+
+Record to_record(const Measurement& measurement) {
+  const Record checks = {{"kernel", measurement.kernel},
+                         {"passed", measurement.passed()},
+                         {"rel_error", measurement.error},
+                         {"error_bound", measurement.bound},
+                         {"repeatable", measurement.repeatable}};
+  if (!measurement.timing) return checks + Record{{"us", {}}};
+  const Timing& timing = *measurement.timing;
+  const double gigabytes = 1e-3 * timing.bytes;  // So that a quotient by microseconds is in GB/s.
+  const double gigaops = 1e-3 * timing.operations;
+  return checks + Record{{"us", timing.time},
+                         {"unfused_us", optional_value(timing.unfused_time)},
+                         {"peer_us", optional_value(timing.peer_time)},
+                         {"speedup", quotient(timing.peer_time, timing.time)},
+                         {"limit_us", timing.limit},
+                         {"share_of_limit", timing.limit / timing.time},
+                         {"gb_per_s", gigabytes / timing.time},
+                         {"ceiling_gb_per_s", gigabytes / timing.memory_time},
+                         {"gop_per_s", gigaops / timing.time},
+                         {"ceiling_gop_per_s", quotient(gigaops, timing.compute_time)}};
+}
+
+Bench::Bench(Device device, const Method& method)
+    : info_(device_info(device)),
+      method_(method),
+      rig_(method.samples != 0 ? make_rig(device) : nullptr) {}
+
+Weights Bench::prepare(std::vector<QuantizedMatrix> group) const {
+  return {std::move(group), device(), method_.rotation_bytes()};
+}
+
+Measurement Bench::measure(const Weights& weights, std::int64_t m, const Recipe& given) {
+  const Recipe recipe = with_default_types(given);
+  const std::size_t members = weights.group().size();
+  std::vector<Operands> operands;
+  std::vector<std::vector<Problem>> calls(weights.copies());
+  for (std::size_t i = 0; i < members; ++i) {
+    operands.push_back(make_operands(weights.packed(0, i), m, recipe, i));
+    for (int copy = 0; copy < weights.copies(); ++copy) {
+      calls[copy].push_back(operands[i].problem(&weights.packed(copy, i), recipe));
+    }
+  }
+  Options options{recipe.precision, recipe.batch_invariant, rig_ ? rig_->context() : Context{}};
+  const Buffer workspace(device(), workspace_size(calls[0], options));
+  options.workspace = {static_cast<std::byte*>(workspace.data()), workspace.size()};
+  const Call call = [&](int copy) { matmul(calls[copy], options); };
+
+  call(0);
+  Measurement result;
+  result.kernel = kernel_name(calls[0][0], options);
+  // A gated output is the product of two factors, each of which may be off by the bound.
+  result.bound = error_bound(*recipe.a, *recipe.d, recipe.precision) * (recipe.gated ? 2 : 1);
+  std::vector<DeviceMatrix> checked;
+  for (std::size_t i = 0; i < members; ++i) {
+    const auto& [a, c, bias, d] = operands[i];
+    const Operands host = {a.sample(), c.sample(), bias.sample(), d.sample()};
+    const Problem problem = host.problem(nullptr, recipe);
+    const Comparison comparison = compare_with_reference(
+        problem.a, weights.group()[i], problem.d, problem.epilogue, method_.checked_products);
+    result.error = std::max(result.error, comparison.error);
+    checked.push_back(host.d);
+  }
+  if (!rig_ || m == 0) return result;
+
+  for (const Operands& member : operands) member.d.poison();
+  result.timing = time(call, weights, m, recipe);
+  for (std::size_t i = 0; i < members; ++i) {
+    result.repeatable = result.repeatable && operands[i].d.sample().has_same_bits(checked[i]);
+  }
+  return result;
+}
+
+Record Bench::describe(const Recipe& given) const {
+  const Recipe recipe = with_default_types(given);
+  const std::string peer = rig_ && method_.peer ? rig_->peer_name() : "";
+  return {{"device", device().name()},
+          {"device_model", info_.model},
+          {"path", info_.path},
+          {"threads", device() == Device{} ? Value(num_threads()) : Value()},
+          {"a", std::string(name_of(*recipe.a))},
+          {"d", std::string(name_of(*recipe.d))},
+          {"peer", peer.empty() ? Value() : Value(peer)}};
+}
+
+Recipe Bench::with_default_types(Recipe recipe) const {
+  recipe.a = recipe.a.value_or(default_dtype(device()));
+  recipe.d = recipe.d.value_or(*recipe.a);
+  recipe.c = recipe.c.value_or(*recipe.d);
+  return recipe;
+}
+
+Timing Bench::time(const Call& call, const Weights& weights, std::int64_t m, const Recipe& recipe) {
+  const QuantizedMatrix& first = weights.group().front();
+  const bool has_peer = method_.peer && weights.group().size() == 1;
+  const auto [time, unfused_time, peer_time, bandwidth, peak] = medians(
+      std::array{rig_->time(call, weights.copies()),
+                 method_.unfused ? rig_->time_unfused(call, weights.copies()) : Trial(),
+                 has_peer
+                     ? rig_->time_peer({m, first.rows(), first.cols()}, method_.rotation_bytes())
+                     : Trial(),
+                 rig_->bandwidth(), rig_->peak(*recipe.a, recipe.precision)},
+      method_);
+
+  Timing timing;
+  timing.time = *time;
+  timing.unfused_time = unfused_time;
+  timing.peer_time = peer_time;
+  for (const QuantizedMatrix& matrix : weights.group()) {
+    timing.bytes += static_cast<double>(matrix.size());
+    timing.operations += 2.0 * static_cast<double>(m) * matrix.rows() * matrix.cols();
+  }
+  timing.memory_time = timing.bytes / *bandwidth;
+  if (peak) timing.compute_time = timing.operations / *peak;
+  timing.limit = std::max(timing.memory_time, timing.compute_time.value_or(0));
+  return timing;
+}
+
+}  // namespace nybble::cli
