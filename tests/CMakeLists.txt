@@ -8,3 +8,6 @@ function(nybble_test_program name)
   # Optimizing the assertions would take longer than running them.
   target_compile_options(${name} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-O0>)
 endfunction()
+
+add_subdirectory(support)
+add_subdirectory(conformance)

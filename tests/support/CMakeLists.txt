@@ -1,0 +1,25 @@
+# Fixtures over the public API. They fill and compare many buffers, so they are optimized.
+add_library(nybble_test_support OBJECT families.cpp memory.cpp operand.cpp product.cpp)
+target_include_directories(nybble_test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(nybble_test_support PUBLIC nybble_objects GTest::gtest)
+target_compile_options(nybble_test_support PRIVATE
+  $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-O1>)
+
+add_library(nybble_device_test_main OBJECT device_main.cpp)
+target_link_libraries(nybble_device_test_main PUBLIC nybble_test_support)
+
+# A test program that runs on `test_device()`, and reports a skip where that is absent.
+function(nybble_device_test_program name)
+  nybble_test_program(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE nybble_device_test_main nybble_test_support)
+endfunction()
+
+# Registers a run of such a program on `device`. Further arguments are NAME=value settings.
+function(nybble_add_device_test name program device)
+  add_test(NAME ${name} COMMAND ${program} --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT "NYBBLE_TEST_DEVICE=${device};${ARGN}" SKIP_RETURN_CODE 77)
+  if(NOT device STREQUAL "cpu")
+    set_tests_properties(${name} PROPERTIES LABELS gpu)
+  endif()
+endfunction()

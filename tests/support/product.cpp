@@ -1,0 +1,170 @@
+#include "support/product.hpp"
+
+#include <algorithm>
+#include <sstream>
+
+#include "nybble/error.hpp"
+#include "nybble/reference.hpp"
+
+namespace nybble::test {
+namespace {
+
+template <class T>
+const T* upload(Device device, const std::optional<T>& value,
+                std::optional<GuardedMemory>& memory) {
+  if (!value) return nullptr;
+  memory.emplace(device, sizeof(T)).write(std::as_bytes(std::span(&*value, 1)));
+  return reinterpret_cast<const T*>(memory->span().data());
+}
+
+std::vector<float> activations(const Case& test) {
+  std::vector<float> values = gaussian(test.m * test.k, test.seed);
+  for (std::int64_t row = 0; test.outliers && row < test.m; ++row) {
+    for (std::int64_t col = 77; col < test.k; col += 512) values[(row * test.k) + col] *= 100;
+  }
+  return values;
+}
+
+std::string forced_path(Device device) {
+  const bool cpu = device.kind == DeviceKind::cpu;
+  const std::string forced = setting(cpu ? "NYBBLE_CPU_ISA" : "NYBBLE_CUDA_ARCH");
+  if (forced.empty()) return device_info(device).path;
+  return cpu ? forced : "sm_" + forced;
+}
+
+bool is_due(const std::string& kernel, Device device, DType a) {
+  static const std::string path = forced_path(device);
+  static const bool tuned_gpu = build_info().tuned_gpu_kernels;
+  const bool cpu = device.kind == DeviceKind::cpu;
+  const bool tuned = cpu ? path != "generic" : tuned_gpu && a != DType::f32;
+  const std::string prefix = (cpu ? "cpu/" : "cuda/") + path + '/';
+  return kernel.starts_with(prefix) && !(tuned && kernel.starts_with(prefix + "plain"));
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, const Case& test) {
+  constexpr std::array kAddends = {"", " in place", " one row"};
+  constexpr std::array kActivations = {"", " relu", " gelu", " gelu_tanh", " silu"};
+  out << test.family << " M=" << test.m << " N=" << test.n << " K=" << test.k
+      << " A=" << name_of(test.a) << " D=" << name_of(test.d)
+      << (test.precision == Precision::fast ? " fast" : " exact");
+  if (test.batch_invariant) out << " batch_invariant";
+  if (test.placement.gap != 0) out << " gap=" << test.placement.gap;
+  if (test.placement.shifted) out << " shifted";
+  if (test.outliers) out << " outliers";
+  if (test.alpha != 1) out << " alpha=" << test.alpha;
+  if (test.device_alpha) out << " device_alpha=" << *test.device_alpha;
+  if (test.beta != 0) {
+    out << " beta=" << test.beta << " C=" << name_of(test.c)
+        << kAddends.at(static_cast<std::size_t>(test.addend));
+  }
+  if (test.bias) out << " bias=" << name_of(*test.bias);
+  out << kActivations.at(static_cast<std::size_t>(test.activation));
+  if (test.gated) out << " gated";
+  if (test.device_rows) out << " device_rows=" << *test.device_rows;
+  return out << " seed=" << test.seed;
+}
+
+Product::Product(const Case& test)
+    : Product(test, random_matrix(test.family.spec(test.n, test.k), test.seed)) {}
+
+Product::Product(const Case& test, const QuantizedMatrix& weights)
+    : case_(test),
+      weights_(weights),
+      packed_memory_(device_, packed_size(weights.spec(), device_)),
+      packed_(pack_into(weights, device_, packed_memory_.span())),
+      a_(device_, test.a, test.m, test.k, test.placement),
+      d_(device_, test.d, test.m, test.gated ? test.n / 2 : test.n, test.placement),
+      options_{test.precision, test.batch_invariant} {
+  a_.write(activations(test));
+  if (test.beta != 0 && test.addend != Addend::in_place) {
+    const std::int64_t rows = test.addend == Addend::one_row ? 1 : test.m;
+    c_.emplace(device_, test.c, rows, test.n, test.placement)
+        .write(gaussian(rows * test.n, test.seed + 1));
+  }
+  if (test.bias) {
+    bias_.emplace(device_, *test.bias, 1, test.n, test.placement)
+        .write(gaussian(test.n, test.seed + 2));
+  }
+  problem_ = {a_.view(), &packed_, d_.view(),
+              epilogue_over((c_ ? *c_ : d_).view(), bias_ ? bias_->view().data : nullptr,
+                            upload(device_, test.device_alpha, device_alpha_)),
+              upload(device_, test.device_rows, device_rows_)};
+  reset();
+}
+
+Epilogue Product::epilogue_over(MatrixView c, const void* bias, const float* device_alpha) const {
+  if (case_.addend == Addend::one_row) c = {c.data, c.dtype, case_.m, c.cols, 0};
+  return {.alpha = case_.alpha,
+          .device_alpha = device_alpha,
+          .beta = case_.beta,
+          .c = case_.beta != 0 ? c : MatrixView{},
+          .bias = case_.bias ? VectorView{bias, *case_.bias, case_.n} : VectorView{},
+          .activation = case_.activation,
+          .gated = case_.gated};
+}
+
+void Product::reset() {
+  if (case_.addend == Addend::in_place) {
+    d_.write(gaussian(case_.m * case_.n, case_.seed + 1));
+  } else {
+    d_.clear();
+  }
+}
+
+Bytes Product::run() {
+  reset();
+  matmul(problem_, options_);
+  synchronize(device_, options_.context);
+  return d_.bytes();
+}
+
+double Product::bound() const {
+  constexpr double kFastWithOutliers = 3e-2;
+  const double linear = case_.outliers && case_.precision == Precision::fast
+                            ? kFastWithOutliers
+                            : error_bound(case_.a, case_.d, case_.precision);
+  return case_.gated ? 2 * linear : linear;  // The errors of two factors add up.
+}
+
+testing::AssertionResult Product::verify() {
+  const auto failure = [this] { return testing::AssertionFailure() << describe() << ": "; };
+  if (case_.m != 0 && !is_due(kernel_name(problem_, options_), device_, case_.a)) {
+    return failure() << "expected the forced path, and a tuned loop where it has one";
+  }
+  const auto rows = std::clamp<std::int64_t>(case_.device_rows.value_or(INT32_MAX), 0, case_.m);
+  if (!d_.is_intact_beyond(rows)) return failure() << "wrote outside D";
+
+  Bytes result = d_.bytes();
+  MatrixView a = a_.written();
+  MatrixView d = d_.over(result.data());
+  Epilogue epilogue =
+      epilogue_over((c_ ? *c_ : d_).written(), bias_ ? bias_->written().data : nullptr,
+                    case_.device_alpha ? &*case_.device_alpha : nullptr);
+  a.rows = d.rows = epilogue.c.rows = rows;
+  const double error = compare_with_reference(a, weights_, d, epilogue).error;
+  if (error <= bound()) return testing::AssertionSuccess();
+  return failure() << "the error is " << error << "; the bound is " << bound();
+}
+
+testing::AssertionResult Product::run_and_verify() {
+  run();
+  return verify();
+}
+
+std::string Product::describe() const {
+  std::ostringstream text;
+  text << case_ << " on " << kernel_name(problem_, options_);
+  return text.str();
+}
+
+testing::AssertionResult passes(const Case& test) {
+  try {
+    return Product(test).run_and_verify();
+  } catch (const Error& error) {
+    return testing::AssertionFailure() << test << ": " << error.what();
+  }
+}
+
+}  // namespace nybble::test
