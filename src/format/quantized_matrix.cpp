@@ -54,7 +54,7 @@ void check_permutation(const MatrixSpec& spec, const Planes& planes) {
             "; expected -1 or a column below ", spec.cols, " that no other entry names");
     seen[col] = true;
   }
-  const auto missing = std::find(seen.begin(), seen.end(), false);
+  const auto missing = std::ranges::find(seen, false);
   require(missing == seen.end(), "the permutation leaves out column ", missing - seen.begin());
 }
 

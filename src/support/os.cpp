@@ -32,7 +32,7 @@ std::shared_ptr<void> allocate(std::size_t size) {
   if (start == nullptr) {
     fail(ErrorKind::out_of_memory, "cannot allocate ", size, " bytes of host memory");
   }
-  const std::shared_ptr<void> block(start, std::free);
+  std::shared_ptr<void> block(start, std::free);
   std::align(alignment, size, start, space);
 #ifdef MADV_HUGEPAGE
   if (huge) madvise(start, size, MADV_HUGEPAGE);
