@@ -84,22 +84,21 @@ void with_tiles(std::int64_t steps, void (*loop)(std::int64_t)) {
 
 std::vector<PeakLoop> vector_loops() {
   using enum Arithmetic;
-  std::vector<PeakLoop> loops = {
+  return {
       {" amx ", int8, 6 * 16 * 16 * 64, NYBBLE_TILE_LOOP("tdpbusd")},
       {" amx ", bf16, 6 * 16 * 16 * 32, NYBBLE_TILE_LOOP("tdpbf16ps")},
-      {" avx512 ", int8, 14 * 64, NYBBLE_VECTOR_LOOP("vpdpbusd %%zmm14, %%zmm15, %%zmm\\r")},
-      {" avx512 amx ", f32, 14 * 16, NYBBLE_VECTOR_LOOP("vfmadd231ps %%zmm14, %%zmm15, %%zmm\\r")},
-      {" avxvnni ", int8, 14 * 32, NYBBLE_VECTOR_LOOP("%{vex%} vpdpbusd %%ymm14, %%ymm15, %%ymm\\r")},
+      {" avx512bf16 ", bf16, 14 * 32, NYBBLE_VECTOR_LOOP("vdpbf16ps %%zmm14, %%zmm15, %%zmm\\r")},
+      {" avx512 avx512bf16 ", int8, 14 * 64,
+       NYBBLE_VECTOR_LOOP("vpdpbusd %%zmm14, %%zmm15, %%zmm\\r")},
+      {" avx512 avx512bf16 amx ", f32, 14 * 16,
+       NYBBLE_VECTOR_LOOP("vfmadd231ps %%zmm14, %%zmm15, %%zmm\\r")},
+      {" avxvnni ", int8, 14 * 32,
+       NYBBLE_VECTOR_LOOP("%{vex%} vpdpbusd %%ymm14, %%ymm15, %%ymm\\r")},
       // Products with narrow codes can be summed in 16 bits for a while, so widening is left out.
       {" avx2 ", int8, 14 * 32, NYBBLE_VECTOR_LOOP("vpmaddubsw %%ymm15, %%ymm15, %%ymm14\n"
                                                    "vpaddw %%ymm14, %%ymm\\r, %%ymm\\r")},
       {" avx2 avxvnni ", f32, 14 * 8, NYBBLE_VECTOR_LOOP("vfmadd231ps %%ymm14, %%ymm15, %%ymm\\r")},
   };
-  if (__builtin_cpu_supports("avx512bf16")) {
-    loops.push_back({" avx512 ", bf16, 14 * 32,
-                     NYBBLE_VECTOR_LOOP("vdpbf16ps %%zmm14, %%zmm15, %%zmm\\r")});
-  }
-  return loops;
 }
 
 #elif defined(__aarch64__)
