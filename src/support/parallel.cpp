@@ -42,7 +42,8 @@ void run_tasks(const Context& context, int count, ThreadPool::Task task, void* a
     for (int index = 0; index < count; ++index) task(argument, index);
     return;
   }
-#pragma omp parallel for num_threads(count) schedule(static, 1)
+  // Always the whole team: libgomp ends the threads that a smaller one leaves out.
+#pragma omp parallel for num_threads(num_threads()) schedule(static, 1)
   for (int index = 0; index < count; ++index) task(argument, index);
 }
 

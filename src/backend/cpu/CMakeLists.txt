@@ -1,1 +1,21 @@
-target_sources(nybble_objects PRIVATE backend.cpp)
+# No file here gets instruction-set flags: see vector/target.hpp.
+set(paths generic)
+if(NOT NYBBLE_FORCE_GENERIC)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+    list(APPEND paths avx2 avxvnni avx512 avx512bf16 amx)
+    set(family NYBBLE_X86_PATHS)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+    list(APPEND paths neon dotprod)
+    set(family NYBBLE_ARM_PATHS)
+  endif()
+endif()
+set(NYBBLE_CPU_PATHS ${paths} CACHE INTERNAL "The CPU paths that this build holds")
+
+list(TRANSFORM paths REPLACE "(.+)" "paths/\\1.cpp" OUTPUT_VARIABLE path_sources)
+target_sources(nybble_objects PRIVATE
+  backend.cpp choice.cpp driver.cpp paths.cpp weights.cpp ${path_sources})
+set_source_files_properties(paths.cpp TARGET_DIRECTORY nybble_objects
+  PROPERTIES COMPILE_DEFINITIONS "${family}")
+# The loops unroll themselves, so -O3 only compiles slower, and unoptimized they are unusable.
+set_source_files_properties(${path_sources} TARGET_DIRECTORY nybble_objects
+  PROPERTIES COMPILE_OPTIONS -O2)

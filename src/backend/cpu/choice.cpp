@@ -1,0 +1,79 @@
+#include "backend/cpu/choice.hpp"
+
+#include <algorithm>
+
+#include "support/arithmetic.hpp"
+#include "support/fail.hpp"
+
+namespace nybble::cpu {
+namespace {
+
+/// True if int8 holds every code's value exactly. Weights are never rounded to fit.
+bool has_integer_values(const Format& format) {
+  return format.code == Code::integer || format.code == Code::iq4 || format.code == Code::e2m1;
+}
+
+Choice by_rows(const Loops& loops, bool few, std::string_view arithmetic) {
+  if (few) return {&loops.few_rows, "few_rows", arithmetic};
+  return {&loops.many_rows, "many_rows", arithmetic};
+}
+
+}  // namespace
+
+Choice choose_loop(const Path& path, const Problem& problem, const Options& options) {
+  const std::int64_t rows = problem.a.rows;
+  const bool fast = options.precision == Precision::fast;
+  const bool may_use_bf16 =
+      path.bf16 != nullptr && (fast || problem.a.dtype == DType::bf16) && !options.batch_invariant;
+  const Choice bf16 = {path.bf16, "many_rows", "bf16"};
+
+  if (fast && path.int8 != nullptr && has_integer_values(problem.b->spec().format)) {
+    const int limit = path.bf16_beats_int8_from;
+    if (may_use_bf16 && limit != 0 && rows >= limit) return bf16;
+    // Integer sums are exact, so both loops give the same bits.
+    return by_rows(*path.int8, rows <= path.int8->most_few_rows, "int8");
+  }
+  // The float loops apply scales in different places, so a row's bits depend on the loop.
+  const Loops& loops = path.floats->loops;
+  const bool few = rows <= loops.most_few_rows || options.batch_invariant;
+  return may_use_bf16 && !few ? bf16 : by_rows(loops, few, "f32");
+}
+
+std::string kernel_name(const Path& path, const Choice& choice) {
+  return concat("cpu/", path.name, '/', choice.loop_name, '/', choice.arithmetic);
+}
+
+Blocking choose_blocking(const Loop& loop, const PackedLayout& layout, std::int64_t rows,
+                         int threads) {
+  // A thread is woken only for several microseconds of work. Reading and decoding a weight costs
+  // about as much as multiplying it by `kRowsPerRead` rows.
+  constexpr double kProductsPerWorker = 1 << 20;
+  constexpr std::int64_t kRowsPerRead = 4;
+  // With several blocks each, a slow core holds up the rest for only a part of its share.
+  constexpr std::int64_t kBlocksPerWorker = 8;
+  // Rows that fit L2 beside the weights' stream need not be shared between strips.
+  constexpr std::int64_t kResidentBytes = 256 << 10;
+
+  const double products = static_cast<double>(layout.padded_rows() * layout.padded_cols()) *
+                          static_cast<double>(rows + kRowsPerRead);
+  const auto workers =
+      static_cast<std::int64_t>(std::clamp<double>(products / kProductsPerWorker, 1, threads));
+  const std::int64_t strips = ceil_div(layout.panels, kStripPanels);
+
+  // Each block of rows decodes B again, so rows are cut only to fit, or to occupy every worker.
+  const std::int64_t row_blocks =
+      std::max(ceil_div(rows, loop.block_rows), ceil_div(workers, strips));
+  const std::int64_t block_rows = round_up(ceil_div(rows, row_blocks), loop.tile_rows);
+  const std::int64_t narrow_blocks = strips * ceil_div(rows, block_rows);
+
+  const std::int64_t row_bytes = ceil_div(layout.padded_cols(), loop.slab_cols) * loop.row_bytes;
+  const std::int64_t block_strips =
+      block_rows * row_bytes <= kResidentBytes
+          ? 1
+          : std::clamp<std::int64_t>(narrow_blocks / (kBlocksPerWorker * workers), 1,
+                                     kMaxBlockStrips);
+  return {static_cast<int>(block_rows), static_cast<int>(block_strips),
+          static_cast<int>(std::min(workers, narrow_blocks))};
+}
+
+}  // namespace nybble::cpu

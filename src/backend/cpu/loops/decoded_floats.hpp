@@ -1,0 +1,104 @@
+#pragma once
+
+// The loop for many rows in f32 or bf16: a slab is decoded and scaled once, and then multiplied by
+// a kernel that knows no format.
+
+#include "backend/cpu/loops/tiles.hpp"
+
+namespace nybble::cpu::NYBBLE_PATH {
+
+// A `Math` says how floats are multiplied:
+//
+//     kLaneCols                     columns in a 32-bit lane
+//     F32 join(const F32* columns)  puts that many into one
+//     F32 mul_add(w, x, sum)
+
+template <class Math, int kSlabCols>
+struct alignas(kCacheLine) PlainRow {
+  static constexpr int kCols = kSlabCols;
+  float lanes[kCols / Math::kLaneCols];
+};
+
+/// [column / kLaneCols][panel]
+using DecodedColumn = F32[kStripPanels];
+
+template <class Math, class Decoder>
+[[gnu::flatten, gnu::noinline]] void decode_floats(const Weights& weights, const Slab& slab,
+                                                   Decoder decoder, const StepTerms* terms,
+                                                   DecodedColumn* decoded) {
+  constexpr int kChunkLanes = kChunkCols / Math::kLaneCols;
+  const unsigned chunks = slab.chunks;
+  const int step_shift = __builtin_ctz(weights.step_cols / kChunkCols);
+  const bool has_biases = weights.has_biases();
+  for (unsigned chunk = 0; chunk < chunks; ++chunk, decoded += kChunkLanes) {
+    const StepTerms& step = terms[chunk >> step_shift];
+    for (int p = 0; p < kStripPanels; ++p) {
+      const Chunk codes = {slab.codes[p], chunk};
+      const F32 bias = has_biases ? step.bias[p] : F32{};
+      F32 columns[kChunkCols];
+      unroll<kChunkCols>([&](int k) {
+        F32 value = decoder.value(codes, k, step.zero[p]);
+        if constexpr (Decoder::kUnit != 1) value *= Decoder::kUnit;
+        columns[k] = mul_add(value, step.scale[p], bias);
+      });
+      unroll<kChunkLanes>(
+          [&](int i) { decoded[i][p] = Math::join(&columns[i * Math::kLaneCols]); });
+    }
+  }
+}
+
+template <class Math, int kSlabCols>
+void decode_slab(const Weights& weights, const Slab& slab, DecodedColumn* decoded) {
+  StepTerms terms[kSlabCols / kChunkCols];
+  read_terms(weights, slab, float_unit(weights), terms);
+  with_float_decoder(weights, [&](const auto& decoder) {
+    decode_floats<Math>(weights, slab, decoder, terms, decoded);
+  });
+}
+
+template <class Math, class Row>
+struct DecodedKernel {
+  const Slab& slab;
+  const DecodedColumn* decoded;
+
+  template <int kRows, int kPanels>
+  [[gnu::flatten, gnu::noinline, nodiscard]] Prefetcher run(Tile<Row> tile) const {
+    constexpr int kChunkLanes = kChunkCols / Math::kLaneCols;
+    constexpr int kUnrolled = 4;
+    F32 sums[kRows][kPanels];
+    unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] = F32{}; });
+    for (std::ptrdiff_t at = 0, end = slab.chunks * kChunkLanes; at < end; at += kUnrolled) {
+      if (at % kChunkLanes == 0) {
+        tile.prefetcher.template advance<kPanels>(&slab.codes[tile.first_panel]);
+      }
+      unroll<kUnrolled, kRows>([&](int i, int r) {
+        const F32 x = splat(tile.rows[r].lanes[at + i]);
+        unroll<kPanels>([&](int p) {
+          sums[r][p] = Math::mul_add(decoded[at + i][tile.first_panel + p], x, sums[r][p]);
+        });
+      });
+    }
+    unroll<kRows, kPanels>([&](int r, int p) { tile.sums[r][tile.first_panel + p] += sums[r][p]; });
+    return tile.prefetcher;
+  }
+};
+
+template <class Math, class Row>
+void multiply_decoded(const Weights& weights, const Slab& slab, Rows rows) {
+  alignas(kCacheLine) DecodedColumn decoded[Row::kCols / Math::kLaneCols];
+  decode_slab<Math, Row::kCols>(weights, slab, decoded);
+  for_each_tile<Row, kManyRows, kAccumulators>(weights, slab, rows,
+                                               DecodedKernel<Math, Row>{slab, decoded});
+}
+
+template <class Row, DType kType>
+void prepare_plain(const Weights& weights, MatrixView row, std::byte* prepared,
+                   std::int64_t slab_pitch) {
+  prepare_slabs<Row>(weights, row, prepared, slab_pitch, [](const float* x, int cols, Row& to) {
+    for (int k = 0; k < cols; k += kLanes) {
+      write_floats(&to.lanes[k * size_of(kType) / 4], kType, read<F32>(x + k));
+    }
+  });
+}
+
+}  // namespace nybble::cpu::NYBBLE_PATH

@@ -1,0 +1,102 @@
+#pragma once
+
+#include "backend/cpu/loops/numbers.hpp"
+
+namespace nybble::cpu::NYBBLE_PATH {
+
+/// The coefficients run from the highest power down.
+template <std::size_t kCount>
+F32 polynomial(F32 x, const float (&coefficients)[kCount]) {
+  F32 sum = {};
+  for (const float coefficient : coefficients) sum = mul_add(sum, x, splat(coefficient));
+  return sum;
+}
+
+/// e^x for x <= 0, to a few units in the last place, and 0 where that would be subnormal.
+inline F32 exp_of_negative(F32 x) {
+  constexpr float kPivot = 0x1.8p23F;
+  // ln 2 in two parts, the first short enough for its multiples to be exact.
+  constexpr float kLn2High = 0x1.63p-1F;
+  constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
+  constexpr float kTaylor[] = {1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24,
+                               1.0F / 6,    0.5F,       1,          1};
+  const F32 shifted = mul_add(x, splat(std::numbers::log2e_v<float>), splat(kPivot));
+  const F32 n = shifted - kPivot;
+  const F32 rest = mul_add(n, splat(-kLn2Low), mul_add(n, splat(-kLn2High), x));
+  const F32 power = as<F32>((as<U32>(shifted) + 127) << 23);
+  return x < -87 ? 0 : polynomial(rest, kTaylor) * power;
+}
+
+inline F32 magnitude(F32 x) { return as<F32>(as<U32>(x) & 0x7FFFFFFFU); }
+
+inline F32 sigmoid(F32 x) {
+  const F32 small = exp_of_negative(-magnitude(x));
+  return (x < 0 ? small : 1) / (1 + small);
+}
+
+/// The standard normal distribution function, with a small relative error in its lower tail too.
+inline F32 normal_cdf(F32 x) {
+  // A least-squares fit of erfc(z) e^(z^2) / t, with t = 1 / (1 + z/2). Within 7e-8 up to z = 10.
+  constexpr float kFit[] = {-0.0601087077F, 0.289446101F,   -0.496829576F,
+                            0.288515146F,   -0.0333990198F, 0.205360429F,
+                            0.242479379F,   0.282453842F,   0.282082358F};
+  const F32 t = 1 / mul_add(magnitude(x), splat(std::numbers::sqrt2_v<float> / 4), splat(1.0F));
+  const F32 tail = 0.5F * t * polynomial(t, kFit) * exp_of_negative(-0.5F * x * x);
+  return x < 0 ? tail : 1 - tail;
+}
+
+inline F32 activate(Activation activation, F32 x) {
+  constexpr auto kTanhGain = static_cast<float>(2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
+  switch (activation) {
+    case Activation::relu: return x < 0 ? 0 : x;
+    case Activation::gelu: return x * normal_cdf(x);
+    case Activation::gelu_tanh: return x * sigmoid(kTanhGain * x * (1 + (0.044715F * x * x)));
+    case Activation::silu: return x * sigmoid(x);
+    default: return x;
+  }
+}
+
+/// The even (0) or odd (1) elements of two vectors.
+inline F32 alternate(F32 first, F32 second, unsigned parity) {
+  const U32 index = ((2 * lane_numbers()) + parity) % kLanes;
+  return as<F32>(lane_numbers() < kLanes / 2 ? permute(as<U32>(first), index)
+                                             : permute(as<U32>(second), index));
+}
+
+/// alpha * P + beta * C + bias, for the vector that starts at column `col`.
+inline F32 linear_output(const Epilogue& epilogue, const Weights& weights, F32 product,
+                         std::int64_t row, std::int64_t col) {
+  const MatrixSpec& spec = weights.layout.spec;
+  if (col >= spec.rows) return F32{};
+  if (spec.row_factor != RowFactor::none) {
+    const F32 factor = read<F32>(weights.data + weights.layout.row_factors + (4 * col));
+    product = spec.row_factor == RowFactor::divides ? product / factor : product * factor;
+  }
+  const float* device_alpha = epilogue.device_alpha;
+  F32 sum = product * (device_alpha != nullptr ? epilogue.alpha * *device_alpha : epilogue.alpha);
+  if (epilogue.beta != 0)
+    sum = mul_add(read_floats(epilogue.c, row, col), splat(epilogue.beta), sum);
+  const VectorView bias = epilogue.bias;
+  return bias.size != 0 ? sum + read_floats({bias.data, bias.dtype, 1, bias.size}, 0, col) : sum;
+}
+
+[[gnu::flatten]] inline void finish(const Problem& problem, const Weights& weights,
+                                    const float* sums, std::int64_t row, std::int64_t strip) {
+  const Epilogue& epilogue = problem.epilogue;
+  const std::int64_t first = strip * kStripPanels * kLanes;
+  F32 linear[kStripPanels];
+  for (int p = 0; p < kStripPanels; ++p) {
+    linear[p] =
+        linear_output(epilogue, weights, read<F32>(sums + (p * kLanes)), row, first + (p * kLanes));
+  }
+  const int width = epilogue.gated ? 2 : 1;
+  for (int p = 0; p < kStripPanels; p += width) {
+    F32 output = activate(epilogue.activation,
+                          epilogue.gated ? alternate(linear[p], linear[p + 1], 0) : linear[p]);
+    if (epilogue.gated) output *= alternate(linear[p], linear[p + 1], 1);
+    const std::int64_t col = first + (p * kLanes);
+    write_floats(problem.d, row, epilogue.gated ? col / 2 : col, output);
+  }
+}
+
+}  // namespace nybble::cpu::NYBBLE_PATH

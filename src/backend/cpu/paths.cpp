@@ -1,0 +1,100 @@
+#include "backend/cpu/paths.hpp"
+
+#include <algorithm>
+#include <array>
+#include <ranges>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+#include "support/fail.hpp"
+#include "support/os.hpp"
+#include "support/text.hpp"
+
+namespace nybble::cpu {
+namespace {
+
+#ifdef __x86_64__
+enum Register : std::uint8_t { eax, ebx, ecx, edx };
+
+std::array<unsigned, 4> cpuid(unsigned leaf, unsigned subleaf = 0) {
+  std::array<unsigned, 4> words{};
+  __get_cpuid_count(leaf, subleaf, &words[eax], &words[ebx], &words[ecx], &words[edx]);
+  return words;
+}
+#endif
+
+#ifdef NYBBLE_X86_PATHS
+bool has_bit(unsigned word, int bit) { return ((word >> bit) & 1) != 0; }
+
+// The builtin also checks that the system saves the registers. CPUID is read only for features
+// that older compilers have no name for.
+bool has_avx2() {
+  __builtin_cpu_init();
+  const bool f16c = has_bit(cpuid(1)[ecx], 29);
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
+}
+bool has_avxvnni() { return has_avx2() && has_bit(cpuid(7, 1)[eax], 4); }
+bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+}
+bool has_avx512bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+bool has_amx() {
+  const unsigned features = cpuid(7)[edx];
+  return has_avx512bf16() && has_bit(features, 22) && has_bit(features, 24) && os::enable_amx();
+}
+#endif
+
+bool always() { return true; }
+
+constexpr std::array kPaths = {
+    Path{"generic", always, &generic::kFloat},
+#ifdef NYBBLE_X86_PATHS
+    Path{"avx2", has_avx2, &avx2::kFloat, &avx2::kInt8},
+    Path{"avxvnni", has_avxvnni, &avx2::kFloat, &avxvnni::kInt8},
+    Path{"avx512", has_avx512, &avx512::kFloat, &avx512::kInt8},
+    Path{"avx512bf16", has_avx512bf16, &avx512::kFloat, &avx512::kInt8, &avx512bf16::kBf16},
+    Path{"amx", has_amx, &avx512::kFloat, &avx512::kInt8, &amx::kBf16, 28},
+#endif
+#ifdef NYBBLE_ARM_PATHS
+    Path{"neon", always, &neon::kFloat},
+    Path{"dotprod", os::has_arm_dotprod, &neon::kFloat, &dotprod::kInt8},
+#endif
+};
+
+}  // namespace
+
+std::span<const Path> paths() { return kPaths; }
+
+const Path& select_path(std::string_view forced) {
+  const std::string name = to_lower(forced);
+  for (const Path& path : kPaths | std::views::reverse) {
+    if ((name.empty() || name == path.name) && path.is_supported()) return path;
+  }
+  std::string usable;
+  for (const Path& path : kPaths) {
+    if (path.is_supported()) usable += concat(usable.empty() ? "" : ", ", path.name);
+  }
+  const bool built = std::ranges::find(kPaths, name, &Path::name) != kPaths.end();
+  fail(ErrorKind::no_device, "NYBBLE_CPU_ISA is '", forced, "', which this ",
+       built ? "CPU cannot run" : "build does not hold", "; expected one of ", usable);
+}
+
+std::string processor_name() {
+#ifdef __x86_64__
+  const std::array<std::array<unsigned, 4>, 4> words = {cpuid(0x80000002), cpuid(0x80000003),
+                                                        cpuid(0x80000004)};
+  const std::string_view name = reinterpret_cast<const char*>(words.data());
+  const std::size_t first = name.find_first_not_of(' ');
+  if (first == std::string_view::npos) return "x86-64";
+  return std::string(name.substr(first, name.find_last_not_of(' ') + 1 - first));
+#elif defined(__aarch64__)
+  return "AArch64";
+#else
+  return "CPU";
+#endif
+}
+
+}  // namespace nybble::cpu

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "backend/cpu/kernels.hpp"
+
+namespace nybble::cpu {
+
+/// The kernels for one level of an instruction set. Null stands for an arithmetic that it lacks.
+struct Path {
+  std::string_view name;
+  bool (*is_supported)();
+  const FloatKernels* floats;
+  const Loops* int8 = nullptr;
+  const Loop* bf16 = nullptr;
+  /// From this many rows on, `bf16` is quicker than `int8` too. 0 for never.
+  int bf16_beats_int8_from = 0;
+};
+
+/// What this build holds, the slowest first.
+std::span<const Path> paths();
+
+/// The path of that name, or with an empty name the best that runs here.
+/// Throws `ErrorKind::no_device` if the build or the CPU lacks it.
+const Path& select_path(std::string_view forced);
+
+std::string processor_name();
+
+}  // namespace nybble::cpu

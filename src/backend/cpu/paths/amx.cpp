@@ -1,0 +1,93 @@
+#include "backend/cpu/vector/target.hpp"
+
+#define NYBBLE_PATH amx
+NYBBLE_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,amx-tile,amx-bf16")
+
+#include "backend/cpu/vector/avx512.hpp"
+
+#include "backend/cpu/vector/bf16_avx512.hpp"
+
+#include "backend/cpu/loops/decoded_floats.hpp"
+
+namespace nybble::cpu::amx {
+
+namespace {
+
+constexpr int kTileRows = 16;
+constexpr int kTileCols = 32;
+
+/// A line longer than its values, so that the rows of a tile fall into different sets of L1.
+struct Row : PlainRow<Bf16Math, 256> {
+  std::byte gap[kCacheLine];
+};
+
+/// Eight tiles of 16 rows of 64 bytes.
+struct alignas(kCacheLine) TileConfig {
+  std::uint8_t palette = 1;
+  std::uint8_t reserved[15] = {};
+  std::uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+  std::uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+};
+constexpr TileConfig kTileConfig;
+
+/// One or two tiles of rows against two panels. Tiles 0 to 3 are sums, 4 and 5 A, 6 and 7 B.
+template <bool kTall>
+Prefetcher multiply_tiles(const Slab& slab, const DecodedColumn* decoded, Tile<Row> tile) {
+  const int p = tile.first_panel;
+  StripSums* lower = tile.sums + kTileRows;
+  _tile_loadd(0, &tile.sums[0][p], sizeof(StripSums));
+  _tile_loadd(1, &tile.sums[0][p + 1], sizeof(StripSums));
+  if constexpr (kTall) {
+    _tile_loadd(2, &lower[0][p], sizeof(StripSums));
+    _tile_loadd(3, &lower[0][p + 1], sizeof(StripSums));
+  }
+  for (int at = 0; at < slab.chunks * kChunkCols / 2; at += kTileCols / 2) {
+    _tile_loadd(6, &decoded[at][p], sizeof(DecodedColumn));
+    _tile_loadd(4, &tile.rows[0].lanes[at], sizeof(Row));
+    _tile_dpbf16ps(0, 4, 6);
+    _tile_loadd(7, &decoded[at][p + 1], sizeof(DecodedColumn));
+    _tile_dpbf16ps(1, 4, 7);
+    if constexpr (kTall) {
+      _tile_loadd(5, &tile.rows[kTileRows].lanes[at], sizeof(Row));
+      _tile_dpbf16ps(2, 5, 6);
+      _tile_dpbf16ps(3, 5, 7);
+    }
+    unroll<kTileCols / kChunkCols>([&](int) { tile.prefetcher.advance<2>(&slab.codes[p]); });
+  }
+  _tile_stored(0, &tile.sums[0][p], sizeof(StripSums));
+  _tile_stored(1, &tile.sums[0][p + 1], sizeof(StripSums));
+  if constexpr (kTall) {
+    _tile_stored(2, &lower[0][p], sizeof(StripSums));
+    _tile_stored(3, &lower[0][p + 1], sizeof(StripSums));
+  }
+  return tile.prefetcher;
+}
+
+/// Rows past the last hold whatever the scratch memory did, and their sums are never read.
+void multiply(const Weights& weights, const Slab& slab, Rows rows) {
+  alignas(kCacheLine) DecodedColumn decoded[Row::kCols / 2];
+  decode_slab<Bf16Math, Row::kCols>(weights, slab, decoded);
+  // GCC's tile loads do not tell it that they read memory.
+  asm volatile("" : : "r"(decoded) : "memory");
+
+  _tile_loadconfig(&kTileConfig);
+  Prefetcher prefetcher(weights, slab, Row::kCols, ceil_div(rows.count, 2 * kTileRows));
+  for (int first = 0; first < rows.count; first += 2 * kTileRows) {
+    Tile<Row> tile = {reinterpret_cast<const Row*>(rows.prepared) + first,
+                      reinterpret_cast<StripSums*>(rows.sums) + first, 0, prefetcher};
+    for (; tile.first_panel < kStripPanels; tile.first_panel += 2) {
+      prefetcher = rows.count - first > kTileRows ? multiply_tiles<true>(slab, decoded, tile)
+                                                  : multiply_tiles<false>(slab, decoded, tile);
+    }
+  }
+  _tile_release();
+}
+
+}  // namespace
+
+constinit const Loop kBf16 = {
+    Row::kCols, sizeof(Row), kTileRows, 512, prepare_plain<Row, DType::bf16>, multiply};
+
+}  // namespace nybble::cpu::amx
+
+NYBBLE_TARGET_END

@@ -1,0 +1,36 @@
+#pragma once
+
+// int8 products by `vpdpbusd`, at either vector width.
+
+namespace nybble::cpu::NYBBLE_PATH {
+
+inline constexpr int kDotAccumulators = kAccumulators;
+inline constexpr int kDotRows = kManyRows;
+
+class VnniDot {
+ public:
+  static constexpr int kShift = 0;
+
+  VnniDot() = default;
+  explicit VnniDot(I32 start) : total_(start) {}
+
+  // With the intrinsic, GCC copies every sum to another register and back.
+  void add(U32 codes, I32 activations, int /*quad*/) {
+    I32 total = total_;
+#if NYBBLE_LANES == 16
+    asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(codes), "v"(activations));
+#else
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(total) : "x"(codes), "x"(activations));
+#endif
+    total_ = total;
+  }
+  [[nodiscard]] I32 total() const { return total_; }
+
+ private:
+  I32 total_;
+};
+
+template <int kBits>
+using Dot = VnniDot;
+
+}  // namespace nybble::cpu::NYBBLE_PATH

@@ -1,0 +1,39 @@
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "backend/cpu/kernels.hpp"
+
+namespace nybble::cpu {
+namespace {
+
+constexpr std::array<float, kCodeTableSize> kE2M1Values = {0,  0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                                           -0, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+
+}  // namespace
+
+Weights::Weights(const PackedMatrix& matrix, int lanes)
+    : data(matrix.data()),
+      layout(matrix.spec(), CpuTileMap(lanes, matrix.spec().format.bits).shape()),
+      step_cols(std::gcd(format().group, kMaxStepCols)) {
+  if (format().has_code_table())
+    std::memcpy(values.data(), data + layout.code_table, sizeof values);
+  switch (format().code) {
+    case Code::integer:
+      zero = format().offset == Offset::none ? 1 << (format().bits - 1) : 0;
+      std::iota(values.begin(), values.end(), static_cast<float>(-zero));
+      return;
+    case Code::e2m1:
+      values = kE2M1Values;
+      unit = 0.5F;
+      zero = 12;
+      break;
+    case Code::iq4: zero = 128; break;
+    default: return;
+  }
+  std::ranges::transform(values, bytes.begin(), [this](float value) {
+    return static_cast<std::uint8_t>(static_cast<int>(value / unit) + zero);
+  });
+}
+
+}  // namespace nybble::cpu
