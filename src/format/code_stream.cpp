@@ -1,5 +1,6 @@
 #include "format/code_stream.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <cassert>
 #include <cstring>
@@ -66,6 +67,11 @@ void expand_codes(std::span<const std::uint8_t> stream, int bits, std::span<std:
       store(codes.data(), i, split<kBits, 8>(split<2 * kBits, 16>(split<4 * kBits, 32>(fields))));
     }
   });
+}
+
+void clear_padding(std::span<std::uint8_t> stream, std::int64_t used_bits) {
+  if (used_bits % 8 != 0) stream[used_bits / 8] &= (1U << (used_bits % 8)) - 1;
+  std::ranges::fill(stream.subspan((used_bits + 7) / 8), 0);
 }
 
 }  // namespace nybble

@@ -13,4 +13,7 @@ void compress_codes(std::span<const std::uint8_t> codes, int bits, std::span<std
 /// The inverse: fills all of `codes`, a multiple of 8.
 void expand_codes(std::span<const std::uint8_t> stream, int bits, std::span<std::uint8_t> codes);
 
+/// Zeroes all of `stream` after its first `used_bits`.
+void clear_padding(std::span<std::uint8_t> stream, std::int64_t used_bits);
+
 }  // namespace nybble

@@ -54,12 +54,10 @@ GroupTerms group_terms(const QuantizedMatrix& matrix, std::int64_t row, std::int
     case Scale::block_uint4:
       terms.scale = double{kF16.decode(planes.block_scales[block])} * (byte & 15);
       break;
-    case Scale::nested: {
-      // bitsandbytes rounds to f32 after each of these two steps.
-      const float product = planes.nested_table[byte] * planes.nested_scales[index / kNestedRun];
-      terms.scale = product + planes.nested_offset[0];
+    case Scale::nested:
+      terms.scale = nested_scale(planes.nested_table[byte],
+                                 planes.nested_scales[index / kNestedRun], planes.nested_offset[0]);
       break;
-    }
     default: terms.scale = load_float(planes.scales.data(), dtype_of(format.scale), index);
   }
   switch (format.offset) {

@@ -3,6 +3,7 @@
 // What each small float and each stored field means, by its definition. The reference rests on
 // this file, so kernels decode by their own means and never include it.
 
+#include <algorithm>
 #include <bit>
 #include <cassert>
 #include <cmath>
@@ -48,19 +49,18 @@ struct Minifloat {
     return (code & sign_bit()) != 0 ? -value : value;
   }
 
-  /// The code of the nearest value, ties to even, as if the exponent had no upper limit.
-  /// A result above `largest_code` is an overflow.
+  /// The code of the nearest value, ties to even. A result above `largest_code` is an overflow.
   [[nodiscard]] unsigned round_magnitude(float value) const {
-    const auto bits = std::bit_cast<std::uint32_t>(std::fabs(value));
-    const int dropped = 23 - mantissa_bits;
-    if (std::fabs(value) < power_of_two(1 - bias())) {
-      // Adding a number whose last place is one subnormal step has the FPU do the rounding.
-      const float pivot = power_of_two(1 - bias() + dropped);
-      return std::bit_cast<std::uint32_t>(std::fabs(value) + pivot) -
-             std::bit_cast<std::uint32_t>(pivot);
-    }
-    const std::uint32_t rounded = bits + (1U << (dropped - 1)) - 1 + ((bits >> dropped) & 1);
-    return (rounded >> dropped) - (static_cast<unsigned>(127 - bias()) << mantissa_bits);
+    const float magnitude = std::min(std::fabs(value), power_of_two(bias() + 2));
+    const float pivot = pivot_of(magnitude);
+    const auto bits = [](float x) { return std::bit_cast<std::uint32_t>(x); };
+    const std::uint32_t binades = (bits(pivot) - bits(pivot_of(0))) >> (23 - mantissa_bits);
+    return binades + bits(magnitude + pivot) - bits(pivot);
+  }
+
+  /// The value nearest to `magnitude`, which lies between 0 and the largest value.
+  [[nodiscard]] float nearest(float magnitude) const {
+    return (magnitude + pivot_of(magnitude)) - pivot_of(magnitude);
   }
 
   /// The code of the finite value nearest to `value`, which is not NaN.
@@ -71,6 +71,12 @@ struct Minifloat {
   }
 
  private:
+  /// A float whose last place is this type's step at `magnitude`: adding it has the FPU round.
+  [[nodiscard]] float pivot_of(float magnitude) const {
+    const auto binade = std::bit_cast<float>(std::bit_cast<std::uint32_t>(magnitude) & 0x7F800000U);
+    return std::max(binade, power_of_two(1 - bias())) * power_of_two(23 - mantissa_bits);
+  }
+
   static constexpr float power_of_two(int exponent) {
     return std::bit_cast<float>(static_cast<std::uint32_t>(exponent + 127) << 23);
   }
@@ -97,6 +103,11 @@ constexpr const Minifloat* minifloat_of(Code code) {
 
 inline float decode_e8m0(std::uint8_t code) {
   return code == 255 ? std::numeric_limits<float>::quiet_NaN() : std::ldexp(1.0F, code - 127);
+}
+
+/// bitsandbytes rounds to f32 after the product, and again after the sum.
+inline float nested_scale(float entry, float scale, float offset) {
+  return (entry * scale) + offset;
 }
 
 inline float decode_bf16(std::uint16_t code) {
@@ -140,6 +151,11 @@ constexpr DType dtype_of(Scale scale) {
   assert(is_float(scale));
   if (scale == Scale::f32) return DType::f32;
   return scale == Scale::f16 ? DType::f16 : DType::bf16;
+}
+
+constexpr Scale scale_of(DType dtype) {
+  if (dtype == DType::f32) return Scale::f32;
+  return dtype == DType::f16 ? Scale::f16 : Scale::bf16;
 }
 
 /// Field `index` of a stream of fields of up to 8 bits, low bits first.

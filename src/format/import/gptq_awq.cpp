@@ -1,0 +1,219 @@
+// GPTQ and AWQ store everything with N running fastest, so importing them is transposing.
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "format/element.hpp"
+#include "format/import/source.hpp"
+#include "support/arithmetic.hpp"
+#include "support/fail.hpp"
+
+namespace nybble {
+namespace {
+
+/// A cache line of each row of a band. Going through it keeps both sides' lines whole.
+template <class Word>
+using Tile = std::array<std::array<Word, kBandRows>, 64 / sizeof(Word)>;
+
+/// Fills each row with `words` words, of which `read(i, line)` gives the i-th of every row.
+template <class Word, class Read>
+void transpose(std::int64_t words, Grid<std::uint8_t> to, const Read& read) {
+  Tile<Word> tile{};
+  for (std::int64_t first = 0; first < words; first += std::ssize(tile)) {
+    const std::int64_t count = std::min(std::ssize(tile), words - first);
+    for (std::int64_t i = 0; i < count; ++i) read(first + i, tile[i]);
+    for (std::int64_t n = 0; n < to.rows(); ++n) {
+      std::array<Word, std::tuple_size_v<Tile<Word>>> line{};
+      for (std::size_t i = 0; i < line.size(); ++i) line[i] = tile[i][n];
+      std::uint8_t* at = &to(n, first * std::int64_t{sizeof(Word)});
+      if (count == std::ssize(line)) {
+        store(at, 0, line);
+      } else {
+        std::memcpy(at, line.data(), count * sizeof(Word));
+      }
+    }
+  }
+}
+
+template <class Word>
+RowReader columns_of_words(const Tensor& tensor) {
+  return
+      [from = Grid(tensor.bytes(), tensor.rows())](std::int64_t first_row, Grid<std::uint8_t> to) {
+        transpose<Word>(from.rows(), to, [&](std::int64_t i, std::array<Word, kBandRows>& line) {
+          std::memcpy(line.data(), &from(i, first_row * std::int64_t{sizeof(Word)}),
+                      to.rows() * sizeof(Word));
+        });
+      };
+}
+
+RowReader columns_of(const Tensor& tensor) {
+  switch (size_of(tensor.type())) {
+    case 1: return columns_of_words<std::uint8_t>(tensor);
+    case 2: return columns_of_words<std::uint16_t>(tensor);
+    case 4: return columns_of_words<std::uint32_t>(tensor);
+    default: return columns_of_words<std::uint64_t>(tensor);
+  }
+}
+
+/// The nibble of an AWQ word that holds each of its eight columns.
+constexpr std::array<int, 8> kAwqNibble = {0, 4, 1, 5, 2, 6, 3, 7};
+
+/// Eight rows of a band's AWQ words: as many 8 x 8 squares of nibbles, side by side.
+using Squares = std::array<std::array<std::uint32_t, kBandRows / 8>, 8>;
+
+/// Swaps the off-diagonal quarters of each square of side 2 * kSide.
+template <int kSide, std::uint32_t kMask>
+void swap_quarters(Squares& squares) {
+  for (int k = 0; k < 8; ++k) {
+    if ((k & kSide) != 0) continue;
+    for (std::size_t w = 0; w < squares[k].size(); ++w) {
+      const std::uint32_t change = ((squares[k][w] >> (4 * kSide)) ^ squares[k + kSide][w]) & kMask;
+      squares[k][w] ^= change << (4 * kSide);
+      squares[k + kSide][w] ^= change;
+    }
+  }
+}
+
+void read_awq_codes(Grid<const std::uint8_t> from, std::int64_t first_row, Grid<std::uint8_t> to) {
+  const auto read = [&](std::int64_t i, std::array<std::uint32_t, kBandRows>& line) {
+    Squares squares{};
+    for (std::int64_t k = 8 * i; k < std::min((8 * i) + 8, from.rows()); ++k) {
+      std::memcpy(squares[k % 8].data(), &from(k, first_row / 2), to.rows() / 2);
+    }
+    swap_quarters<4, 0x0000FFFF>(squares);
+    swap_quarters<2, 0x00FF00FF>(squares);
+    swap_quarters<1, 0x0F0F0F0F>(squares);
+    for (std::size_t w = 0; w < line.size() / 8; ++w) {
+      for (std::size_t j = 0; j < 8; ++j) line[(8 * w) + j] = squares[kAwqNibble[j]][w];
+    }
+  };
+  transpose<std::uint32_t>(ceil_div(from.rows(), 8), to, read);
+}
+
+/// GPTQ's zero points. Version 1 stores z - 1, which for z = 0 either wraps within its field or,
+/// where the writer subtracted from whole words, borrows from the next field.
+struct GptqZeros {
+  Grid<const std::uint8_t> stream;
+  int bits;
+  int stored_less;
+  int fields_that_borrow;  ///< In a word; 1 if fields wrap.
+
+  void operator()(std::int64_t first_row, Grid<std::uint8_t> to) const {
+    for (std::int64_t g = 0; g < to.cols(); ++g) {
+      unsigned carry = 0;
+      for (std::int64_t i = 0; i < to.rows(); ++i) {
+        if ((i & (fields_that_borrow - 1)) == 0) carry = 0;
+        const unsigned sum = read_field(stream.row(g), bits, first_row + i) + stored_less + carry;
+        to(i, g) = sum & ((1U << bits) - 1);
+        carry = sum >> bits;
+      }
+    }
+  }
+
+  /// The value of the first `rows` fields of every group, if they all have the same.
+  [[nodiscard]] std::optional<int> only_stored_value(std::int64_t rows) const {
+    const unsigned first = read_field(stream.row(0), bits, 0);
+    for (std::int64_t n = 0; n < rows; ++n) {
+      if (read_field(stream.row(0), bits, n) != first) return std::nullopt;
+    }
+    for (std::int64_t g = 1; g < stream.rows(); ++g) {
+      if (!std::ranges::equal(stream.row(g), stream.row(0))) return std::nullopt;
+    }
+    return first;
+  }
+};
+
+int gptq_bits(const Arguments& arguments, std::int64_t rows, int word_bits) {
+  std::optional<int> bits = arguments.find_integer("bits");
+  const Tensor& qzeros = arguments.tensor("qzeros");
+  if (!bits) {
+    require(qzeros.cols() * word_bits % rows == 0 && rows * 2 >= word_bits, "tensor '",
+            qzeros.name(), "' does not tell the width of the codes for N = ", rows,
+            "; expected 'bits'");
+    bits = static_cast<int>(std::min(qzeros.cols() * word_bits / rows, kMaxDimension));
+  }
+  if (*bits != 2 && *bits != 4 && *bits != 8 && (*bits != 3 || word_bits != 32)) {
+    fail(ErrorKind::unsupported, "GPTQ with ", *bits, "-bit codes in ", word_bits,
+         "-bit words is not supported; expected 2, 3, 4 or 8 bits");
+  }
+  return *bits;
+}
+
+}  // namespace
+
+PendingMatrix plan_gptq(std::string_view convention, const Arguments& arguments) {
+  const Tensor& qweight = arguments.tensor("qweight");
+  const Tensor& qzeros = arguments.tensor("qzeros");
+  const Tensor& scales = arguments.tensor("scales");
+  require(is_integer(qweight.type()), "tensor '", qweight.name(), "' holds ",
+          name_of(qweight.type()), "; expected integers");
+  qzeros.expect_type({qweight.type()});
+  const int word_bits = 8 * size_of(qweight.type());
+  const std::int64_t rows = qweight.cols();
+  const int bits = gptq_bits(arguments, rows, word_bits);
+
+  Source source{{Code::integer, bits, 0, scale_of(scales.dtype()), Offset::zero_point}, rows};
+  source.group_of_col = arguments.find("g_idx");
+  source.cols =
+      source.group_of_col ? source.group_of_col->size() : qweight.rows() * word_bits / bits;
+  scales.expect_shape({scales.rows(), rows});
+  qzeros.expect_shape({scales.rows(), ceil_div(rows * bits, word_bits)});
+  require(qweight.rows() == ceil_div(source.cols * bits, word_bits), "tensor '", qweight.name(),
+          "' has ", qweight.rows(), " rows; expected ", ceil_div(source.cols * bits, word_bits),
+          " for ", bits, "-bit codes and K = ", source.cols, ", the length of g_idx");
+  source.set_groups(scales, scales.rows(), arguments.find_integer("group_size", -1));
+
+  const bool v1 = convention == "gptq";
+  const bool borrow = arguments.find_integer("zeros_borrow", 0).value_or(0) != 0 && bits != 3;
+  const GptqZeros zeros{
+      {qzeros.bytes(), source.groups}, bits, v1 ? 1 : 0, borrow ? word_bits / bits : 1};
+  source.read_codes = columns_of(qweight);
+  source.read_scales = columns_of(scales);
+  source.read_offsets = zeros;
+
+  // A few asymmetric zero points could all be equal by chance.
+  const bool check_label =
+      arguments.find_integer("sym", 0).value_or(rows * source.groups >= 64 ? 1 : 0) != 0;
+  return {rows, source.cols, [=, name = qzeros.name()](const Context& context) {
+            const int middle = 1 << (bits - 1);
+            const std::optional<int> stored = zeros.only_stored_value(rows);
+            require(!check_label || stored != (v1 ? middle : middle - 1), "tensor '", name,
+                    "' holds only ", stored.value_or(0), ", as symmetric ", v1 ? "gptq_v2" : "gptq",
+                    " does, but its format is given as ", v1 ? "gptq" : "gptq_v2");
+            Source checked = source;
+            if (stored == middle - zeros.stored_less) checked.format.offset = Offset::none;
+            return assemble(checked, context);
+          }};
+}
+
+PendingMatrix plan_awq(std::string_view /*convention*/, const Arguments& arguments) {
+  const Tensor& qweight = arguments.tensor("qweight");
+  const Tensor& qzeros = arguments.tensor("qzeros");
+  const Tensor& scales = arguments.tensor("scales");
+  if (const int bits = arguments.find_integer("bits").value_or(4); bits != 4) {
+    fail(ErrorKind::unsupported, "AWQ with ", bits, "-bit codes is not supported; expected 4");
+  }
+  qweight.expect_type({ElementType::i32, ElementType::u32});
+  qzeros.expect_type({ElementType::i32, ElementType::u32});
+
+  Source source{{Code::integer, 4, 0, scale_of(scales.dtype()), Offset::zero_point},
+                8 * qweight.cols(),
+                qweight.rows()};
+  scales.expect_shape({scales.rows(), source.rows});
+  qzeros.expect_shape({scales.rows(), qweight.cols()});
+  source.set_groups(scales, scales.rows(), arguments.find_integer("group_size", -1));
+  source.read_codes = std::bind_front(read_awq_codes, Grid(qweight.bytes(), source.cols));
+  source.read_scales = columns_of(scales);
+  source.read_offsets = [zeros = Grid(qzeros.bytes(), source.groups)](std::int64_t first_row,
+                                                                      Grid<std::uint8_t> to) {
+    for (std::int64_t g = 0; g < to.cols(); ++g) {
+      for (std::int64_t i = 0; i < to.rows(); ++i) {
+        to(i, g) = read_field(zeros.row(g), 4, first_row + (i / 8 * 8) + kAwqNibble[i % 8]);
+      }
+    }
+  };
+  return pending(std::move(source));
+}
+
+}  // namespace nybble
