@@ -30,6 +30,7 @@ if(NOT BUILD_SHARED_LIBS)
 endif()
 
 add_subdirectory(format)
+add_subdirectory(checkpoint)
 add_subdirectory(backend/cpu)
 if(NYBBLE_HAS_CUDA)
   add_subdirectory(backend/cuda)

@@ -1,10 +1,16 @@
 #include "support/os.hpp"
 
+#include <cerrno>
 #include <cstdlib>
+#include <system_error>
 
-#ifndef _WIN32
+#ifdef _WIN32
+#include <windows.h>
+#else
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <unistd.h>
 #endif
 
 #if defined(__linux__) && defined(__x86_64__)
@@ -24,8 +30,49 @@ constexpr std::size_t kHugePage = std::size_t{2} << 20;
 
 bool forked = false;
 
-#ifndef _WIN32
+#ifdef _WIN32
+
+std::error_code last_error() { return {static_cast<int>(GetLastError()), std::system_category()}; }
+
+std::shared_ptr<void> open_file(const std::filesystem::path& path, DWORD access) {
+  return {CreateFileW(path.c_str(), access, FILE_SHARE_READ, nullptr, OPEN_EXISTING, 0, nullptr),
+          CloseHandle};
+}
+
+std::shared_ptr<const void> map(const std::filesystem::path& path, std::size_t size) {
+  const std::shared_ptr<void> section(CreateFileMappingW(open_file(path, GENERIC_READ).get(),
+                                                         nullptr, PAGE_READONLY, 0, 0, nullptr),
+                                      CloseHandle);
+  return {MapViewOfFile(section.get(), FILE_MAP_READ, 0, 0, size), UnmapViewOfFile};
+}
+
+bool flush(const std::filesystem::path& path) {
+  return FlushFileBuffers(open_file(path, GENERIC_WRITE).get()) != 0;
+}
+
+#else
+
 [[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+std::error_code last_error() { return {errno, std::generic_category()}; }
+
+std::shared_ptr<const void> map(const std::filesystem::path& path, std::size_t size) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return nullptr;
+  void* start = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0);
+  close(file);
+  if (start == MAP_FAILED) return nullptr;
+  return {start, [size](void* mapped) { munmap(mapped, size); }};
+}
+
+bool flush(const std::filesystem::path& path) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return false;
+  const bool flushed = fsync(file) == 0;
+  close(file);
+  return flushed;
+}
+
 #endif
 
 }  // namespace
@@ -45,6 +92,33 @@ std::shared_ptr<void> allocate(std::size_t size) {
   if (huge) madvise(start, size, MADV_HUGEPAGE);
 #endif
   return {block, start};
+}
+
+Mapping map_file(const std::filesystem::path& path) {
+  std::error_code error;
+  const std::size_t size = std::filesystem::file_size(path, error);
+  if (!error && size == 0) return {};
+  const std::shared_ptr<const void> owner = error ? nullptr : map(path, size);
+  if (owner == nullptr) {
+    fail(ErrorKind::bad_file, path.string(),
+         ": cannot be read: ", (error ? error : last_error()).message());
+  }
+  return {{static_cast<const std::uint8_t*>(owner.get()), size}, owner};
+}
+
+void release_pages([[maybe_unused]] std::span<const std::uint8_t> mapped) {
+#ifndef _WIN32
+  void* start = const_cast<std::uint8_t*>(mapped.data());
+  std::size_t size = mapped.size();
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  if (std::align(page, page, start, size) != nullptr) madvise(start, size, MADV_DONTNEED);
+#endif
+}
+
+void flush_to_disk(const std::filesystem::path& path) {
+  if (!flush(path)) {
+    fail(ErrorKind::bad_file, path.string(), ": cannot be written: ", last_error().message());
+  }
 }
 
 bool is_forked_child() { return forked; }

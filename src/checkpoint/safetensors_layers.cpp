@@ -1,0 +1,369 @@
+// Finds the layers among a safetensors model's tensors, and the convention of each.
+
+#include <algorithm>
+#include <array>
+#include <exception>
+#include <map>
+#include <utility>
+
+#include "checkpoint/config.hpp"
+#include "checkpoint/json.hpp"
+#include "checkpoint/layer.hpp"
+#include "support/text.hpp"
+
+namespace nybble {
+namespace {
+
+/// A tensor with one of these names shows that its module is a layer.
+constexpr std::array<std::string_view, 7> kLayerParts = {
+    "weight", "qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv", "blocks"};
+
+/// Describes the layer whose tensors' names begin with `prefix`.
+class LayerReader {
+ public:
+  LayerReader(const ModelFiles& model, const QuantizationConfig& config, std::string prefix,
+              Layer& layer)
+      : model_(model), config_(config), prefix_(std::move(prefix)), layer_(layer) {}
+
+  /// False if the module turns out to hold no matrix.
+  bool read() {
+    if (has("bias")) layer_.bias = part("bias");
+    if (has("blocks") && has("scales")) {
+      read_mxfp4_experts();
+    } else if (has("qweight") || has("qzeros")) {
+      read_gptq_or_awq();
+    } else if (has("weight.absmax")) {
+      read_bitsandbytes();
+    } else if (has("weight_packed")) {
+      read_packed();
+    } else if (has("weight") || !has("blocks")) {
+      return read_weight();
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+ private:
+  [[nodiscard]] bool has(std::string_view name) const { return find(name) != nullptr; }
+  [[nodiscard]] const StoredTensor* find(std::string_view name) const {
+    return model_.find(prefix_ + std::string(name));
+  }
+  [[nodiscard]] const Tensor& part(std::string_view name) const {
+    const StoredTensor* stored = find(name);
+    if (stored == nullptr) {
+      fail(model_.lone_shard ? ErrorKind::unsupported : ErrorKind::bad_file, "tensor '", prefix_,
+           name,
+           model_.lone_shard ? "' is not in this shard; open the whole folder" : "' is missing");
+    }
+    if (stored->opaque)
+      fail(ErrorKind::unsupported, "tensors of type ", stored->type_name, " are not supported");
+    return stored->tensor;
+  }
+  void take(const std::string& argument, std::string_view name) {
+    layer_.arguments.tensors.insert_or_assign(argument, part(name));
+  }
+  void take(const std::string& name) { take(name, name); }
+  void take_if_present(const std::string& argument, std::string_view name) {
+    if (has(name)) take(argument, name);
+  }
+
+  /// Names the layer's source, and gives up if the config rules it out.
+  void begin(std::string_view source, bool needs_config = false) {
+    layer_.info.source = config_.unsupported.empty() ? source : config_.method;
+    if (!config_.unsupported.empty()) fail(ErrorKind::unsupported, config_.unsupported);
+    if (needs_config && config_.schemes.empty()) {
+      fail(ErrorKind::unsupported, "no quantization config beside the file says how it is packed; ",
+           "expected one in config.json or quantize_config.json");
+    }
+    if (has("pre_quant_scale")) {
+      fail(ErrorKind::unsupported, "its activations must first be multiplied by 'pre_quant_scale'");
+    }
+  }
+
+  void finish(std::string_view convention) {
+    layer_.convention = convention;
+    layer_.become_quantized();
+  }
+
+  /// Has `read` try each scheme until one fits, those that name the layer first.
+  template <class Read>
+  void with_fitting_scheme(const Read& read) {
+    if (config_.schemes.empty()) return read(Scheme{});
+    std::exception_ptr first_failure;
+    for (const bool named : {true, false}) {
+      for (const Scheme& scheme : config_.schemes) {
+        if (scheme.targets.contains(layer_.info.name) != named) continue;
+        try {
+          layer_.arguments = {{}, scheme.numbers};
+          read(scheme);
+          return;
+        } catch (const Error& error) {
+          // A scheme that fits but is not supported says more than those that do not fit.
+          if (!first_failure || error.kind() == ErrorKind::unsupported)
+            first_failure = std::current_exception();
+        }
+      }
+    }
+    std::rethrow_exception(first_failure);
+  }
+
+  void read_mxfp4_experts() {
+    begin("mxfp4");
+    take("codes", "blocks");
+    take("scales");
+    if (part("blocks").rank() == 4) layer_.info.experts = part("blocks").shape().front();
+    // gpt-oss's own files have mlp1_weight.blocks and mlp1_bias.
+    if (prefix_.ends_with("weight.")) {
+      const StoredTensor* bias = model_.find(prefix_.substr(0, prefix_.rfind("weight.")) + "bias");
+      if (bias != nullptr) layer_.bias = bias->tensor;
+    }
+    finish("mxfp4");
+  }
+
+  void read_gptq_or_awq() {
+    begin(config_.method.empty() ? "gptq or awq" : config_.method, true);
+    expect(config_.method.starts_with("gptq") || config_.method == "awq",
+           "its tensors are GPTQ's or AWQ's, but the config's method is ", config_.method);
+    with_fitting_scheme([&](const Scheme& /*scheme*/) {
+      for (const char* name : {"qweight", "qzeros", "scales"}) take(name);
+      take_if_present("g_idx", "g_idx");
+      finish(config_.method);
+    });
+  }
+
+  void read_bitsandbytes() {
+    begin("bitsandbytes");
+    const Tensor& state_bytes =
+        part(has("weight.quant_state.bitsandbytes__fp4") ? "weight.quant_state.bitsandbytes__fp4"
+                                                         : "weight.quant_state.bitsandbytes__nf4");
+    within("tensor '" + state_bytes.name() + "'", [&] {
+      const Json state = Json::parse(as_text(state_bytes.bytes()));
+      const Shape shape = state["shape"].integers();
+      if (shape.size() != 2)
+        fail(ErrorKind::unsupported, "the weight has ", shape.size(), " dimensions; expected 2");
+      NamedNumbers& numbers = layer_.arguments.numbers;
+      numbers = {{"rows", shape[0]}, {"cols", shape[1]}};
+      for (const char* name : {"blocksize", "nested_blocksize", "nested_offset"}) {
+        if (state[name]) numbers[name] = state[name].number();
+      }
+    });
+    take("weight");
+    take("absmax", "weight.absmax");
+    take("quant_map", "weight.quant_map");
+    if (part("weight.absmax").type() == ElementType::u8) {
+      take("nested_absmax", "weight.nested_absmax");
+      take("nested_quant_map", "weight.nested_quant_map");
+    }
+    finish("bitsandbytes");
+  }
+
+  void read_packed() {
+    const Tensor& packed = part("weight_packed");
+    const bool integers = size_of(packed.type()) != 1;
+    begin("compressed-tensors", integers);
+    if (has("meta") || packed.rank() > 2) {
+      fail(ErrorKind::unsupported,
+           has("meta") ? "the marlin-24 layout" : "a stack of packed weights", " is not supported");
+    }
+    if (!integers) return read_microscaled("weight_packed");
+    layer_.info.source = "pack-quantized";
+    with_fitting_scheme([&](const Scheme& scheme) {
+      for (const char* name : {"weight_packed", "weight_scale", "weight_shape"}) take(name);
+      if (!scheme.symmetric || has("weight_zero_point")) take("weight_zero_point");
+      take_if_present("weight_g_idx", "weight_g_idx");
+      finish("pack-quantized");
+    });
+  }
+
+  /// The bytes of a row's codes for each of its scales tell these formats apart.
+  void read_microscaled(std::string_view codes_name) {
+    const Tensor& codes = part(codes_name);
+    const Tensor& scales = part("weight_scale");
+    take("codes", codes_name);
+    take("scales", "weight_scale");
+    std::string_view convention = codes.cols() == 24 * scales.cols() ? "mxfp6-e2m3" : "mxfp4";
+    if (codes.type() == ElementType::e4m3) convention = "mxfp8";
+    if (codes.type() == ElementType::e5m2) convention = "mxfp8-e5m2";
+    if (scales.type() == ElementType::e4m3 || has("weight_scale_2") || has("weight_global_scale")) {
+      convention = "nvfp4";
+      if (codes_name == "weight") {
+        take("global_scale", "weight_scale_2");
+      } else {
+        take("global_divisor", "weight_global_scale");
+      }
+    }
+    layer_.info.source = convention;
+    finish(convention);
+  }
+
+  void read_fp8() {
+    const std::string_view scales = has("weight_scale_inv") ? "weight_scale_inv" : "weight_scale";
+    if (scales == "weight_scale" && size_of(part(scales).type()) == 1 &&
+        part(scales).has_shape({part("weight").rows(), part(scales).cols()})) {
+      return read_microscaled("weight");
+    }
+    with_fitting_scheme([&](const Scheme& scheme) {
+      take("codes", "weight");
+      take("scales", scales);
+      // ModelOpt gives a grid of blocks as [rows, 1, columns, 1].
+      const bool blocks =
+          scheme.numbers.contains("block_rows") || part(scales).rank() == 4 ||
+          (scales == "weight_scale_inv" && part(scales).rank() == 2 && part(scales).size() > 1);
+      layer_.info.source = blocks ? "fp8-block" : "fp8";
+      finish(layer_.info.source);
+    });
+  }
+
+  void read_int8() {
+    layer_.info.source = "int8";
+    with_fitting_scheme([&](const Scheme& scheme) {
+      if (scheme.numbers.contains("block_rows"))
+        fail(ErrorKind::unsupported, "integer weights in 2-D blocks are not supported");
+      take("codes", "weight");
+      take("scales", "weight_scale");
+      if (!scheme.symmetric || has("weight_zero_point")) take("zero_points", "weight_zero_point");
+      if (has("weight_g_idx"))
+        fail(ErrorKind::unsupported, "unpacked integers with act-order are not supported");
+      finish("int8");
+    });
+  }
+
+  bool read_weight() {
+    const StoredTensor* stored = find("weight");
+    if (stored == nullptr && (has("compressed") || !config_.unsupported.empty())) {
+      begin("compressed-tensors");
+      fail(ErrorKind::unsupported, "sparse weights are not supported");
+    }
+    if (stored != nullptr) {
+      layer_.info.source = to_lower(stored->type_name);
+      const bool quantized = has("weight_scale") || has("weight_scale_inv");
+      if (stored->shape.size() != 2 || stored->tensor.size() == 0) {
+        if (!quantized || is_float(stored->tensor.type())) return false;
+        fail(ErrorKind::unsupported, "its shape is ", to_string(stored->shape),
+             "; expected a matrix");
+      }
+    }
+    const Tensor& weight = part("weight");
+    if (is_float(weight.type())) {
+      layer_.become_float(weight);
+      return true;
+    }
+    begin(name_of(weight.type()));
+    const bool fp8 = weight.type() == ElementType::e4m3 || weight.type() == ElementType::e5m2;
+    const bool scaled = has("weight_scale") || has("weight_scale_inv");
+    if (fp8 && (scaled || !config_.method.empty())) {
+      read_fp8();
+    } else if (weight.type() == ElementType::i8 && scaled &&
+               config_.method == "compressed-tensors") {
+      read_int8();
+    } else if (weight.type() == ElementType::u8 && has("weight_scale") &&
+               size_of(part("weight_scale").type()) == 1) {
+      read_microscaled("weight");
+    } else {
+      fail(ErrorKind::unsupported, name_of(weight.type()), " weights",
+           config_.method.empty() ? "" : " of ", config_.method,
+           " are not supported with the tensors beside them");
+    }
+    return true;
+  }
+
+  const ModelFiles& model_;
+  const QuantizationConfig& config_;
+  std::string prefix_;
+  Layer& layer_;
+};
+
+/// "a.b." for "a.b.c".
+std::string prefix_of(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
+
+/// The start that the names of a layer's tensors share, if this tensor shows that there is one.
+std::optional<std::string> layer_prefix(const std::string& name) {
+  if (name.ends_with("_blocks")) return name.substr(0, name.rfind("blocks"));
+  if (name.ends_with("weight.absmax")) return name.substr(0, name.rfind("weight.absmax"));
+  const std::string prefix = prefix_of(name);
+  if (std::ranges::count(kLayerParts, name.substr(prefix.size())) == 0) return std::nullopt;
+  return prefix;
+}
+
+/// A tensor that belongs to no layer: a float matrix by any name, or something to own up to.
+std::optional<Layer> loose_layer(const ModelFiles& model, const QuantizationConfig& config,
+                                 const StoredTensor& stored) {
+  const Tensor& tensor = stored.tensor;
+  Layer layer = Layer::named(tensor.name(), model.file_of(stored));
+  layer.info.source = to_lower(stored.type_name);
+  if (stored.shape.size() < 2 || tensor.size() == 0 || tensor.name().ends_with("bias"))
+    return std::nullopt;
+  if (!is_float(tensor.type())) {
+    if (config.method.empty()) return std::nullopt;
+    layer.become_unsupported(
+        !config.unsupported.empty()
+            ? config.unsupported
+            : concat("it is no part of any ", config.method, " layer that is supported"));
+  } else if (tensor.rank() == 2) {
+    layer.become_float(tensor);
+  } else if (tensor.name().find("experts") != std::string::npos) {
+    layer.become_unsupported(
+        "the file does not tell whether these stacked experts are [N,K] or [K,N]");
+  } else {
+    return std::nullopt;
+  }
+  return layer;
+}
+
+/// GPT-2's Conv1D modules store [K,N]. Their biases give them away, unless they are square.
+void find_transposed(std::vector<Layer>& layers, const QuantizationConfig& config) {
+  const auto may_be_conv1d = [](const Layer& layer) {
+    const std::string_view name = layer.info.name;
+    return layer.weight && (name.ends_with("c_attn") || name.ends_with("q_attn") ||
+                            name.ends_with("c_fc") || name.ends_with("c_proj"));
+  };
+  const auto is_conv1d = [&](const Layer& layer) {
+    return may_be_conv1d(layer) && layer.bias && layer.bias->size() == layer.info.cols &&
+           layer.info.rows != layer.info.cols;
+  };
+  if (config.model_type != "gpt2" && std::ranges::none_of(layers, is_conv1d)) return;
+  for (Layer& layer : layers) {
+    layer.transposed = may_be_conv1d(layer);
+    if (layer.transposed) std::swap(layer.info.rows, layer.info.cols);
+  }
+}
+
+}  // namespace
+
+std::vector<Layer> safetensors_layers(const ModelFiles& model) {
+  const QuantizationConfig config = QuantizationConfig::read(model.folder);
+  std::vector<Layer> layers;
+  std::map<std::string, bool> is_layer;  // By prefix.
+  for (const auto& [name, stored] : model.tensors) {
+    const std::optional<std::string> prefix = layer_prefix(name);
+    if (!prefix || is_layer.contains(*prefix)) continue;
+    Layer layer = Layer::named(prefix->empty() ? "weight" : prefix->substr(0, prefix->size() - 1),
+                               model.file_of(stored));
+    layer.info.projection = true;
+    is_layer[*prefix] = within(layer.place(), [&] {
+      try {
+        return LayerReader(model, config, *prefix, layer).read();
+      } catch (const Error& error) {
+        if (error.kind() != ErrorKind::unsupported) throw;
+        layer.become_unsupported(error.what());
+        return true;
+      }
+    });
+    if (is_layer[*prefix]) layers.push_back(std::move(layer));
+  }
+  find_transposed(layers, config);
+
+  for (const auto& [name, stored] : model.tensors) {
+    const auto is_prefix = [&](const std::string& start) {
+      return !start.empty() && is_layer.contains(start);
+    };
+    if (layer_prefix(name) || is_prefix(prefix_of(name)) ||
+        is_prefix(name.substr(0, name.rfind('_') + 1)))
+      continue;
+    if (auto layer = loose_layer(model, config, stored)) layers.push_back(std::move(*layer));
+  }
+  return layers;
+}
+
+}  // namespace nybble
