@@ -3,9 +3,12 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_executable(nybble_cli
   bench.cpp
+  check.cpp
+  decoded_error.cpp
   gemm.cpp
   info.cpp
   main.cpp
+  npy.cpp
   report.cpp
   timing/cpu_ceilings.cpp
   timing/cpu_rig.cpp
@@ -16,7 +19,7 @@ target_include_directories(nybble_cli PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(nybble_cli PRIVATE
   nybble::nybble CLI11::CLI11 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 # Parsing and printing are not timed, and optimizing them would treble their compile time.
-set_source_files_properties(bench.cpp gemm.cpp info.cpp main.cpp report.cpp PROPERTIES
+set_source_files_properties(bench.cpp check.cpp gemm.cpp info.cpp main.cpp report.cpp PROPERTIES
   COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU,Clang,AppleClang>:-O0>)
 
 if(NYBBLE_HAS_CUDA)

@@ -65,6 +65,7 @@ WeightShape parse_shape(std::string_view text) {
 
 std::vector<Layer> chosen_layers(const BenchArguments& arguments, bool on_cpu) {
   std::vector<Layer> layers;
+  layers.reserve(arguments.models.size() + arguments.shapes.size());
   for (const std::string& name : arguments.models) {
     layers.push_back(layer_of(*std::ranges::find(kModels, name, &Model::name)));
   }

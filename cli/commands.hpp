@@ -28,6 +28,15 @@ struct GemmArguments : RunArguments {
   std::string format = "int4-g128";
   Shape shape = {1, 4096, 4096};
   int groups = 1;
+  bool quantize = false;  ///< Round Gaussian weights, rather than draw codes.
+};
+
+struct CheckArguments : RunArguments {
+  std::string path;
+  std::string layer;             ///< Part of the names of the layers to check.
+  std::optional<Format> format;  ///< For float layers.
+  std::string expected;          ///< A .npy file.
+  std::int64_t m = 1;
 };
 
 struct BenchArguments : RunArguments {
@@ -40,6 +49,7 @@ struct BenchArguments : RunArguments {
 
 bool run_info(const Arguments& arguments);
 bool run_gemm(const GemmArguments& arguments);
+bool run_check(const CheckArguments& arguments);
 bool run_bench(const BenchArguments& arguments);
 
 /// The models whose layers `bench` knows.

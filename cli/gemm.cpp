@@ -1,6 +1,9 @@
 #include <utility>
 
 #include "commands.hpp"
+#include "decoded_error.hpp"
+#include "nybble/quantize.hpp"
+#include "timing/device_matrix.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -13,6 +16,10 @@ void print_result(const Record& record, int groups) {
                                 text("m") + "," + text("k") + "] x " + text("b") + " [" +
                                 text("n") + "," + text("k") + "] -> " + text("d") + ", " +
                                 text("precision"));
+  if (has_value(record, "quantization_error")) {
+    print_labelled("rounding", text("quantization_error", Style::error) +
+                                   " of the float weights is lost to the format");
+  }
   print_labelled("kernel", text("kernel"));
   print_labelled("error", text("rel_error", Style::error) + " against float64, bound " +
                               text("error_bound", Style::error));
@@ -41,7 +48,16 @@ bool run_gemm(const GemmArguments& arguments) {
 
   std::vector<QuantizedMatrix> group;
   group.reserve(arguments.groups);
-  for (int i = 0; i < arguments.groups; ++i) group.push_back(random_matrix(spec, i));
+  std::optional<double> quantization_error;
+  for (int seed = 0; seed < arguments.groups; ++seed) {
+    if (!arguments.quantize) {
+      group.push_back(random_matrix(spec, seed));
+      continue;
+    }
+    const DeviceMatrix original = DeviceMatrix::gaussian(Device{}, DType::bf16, n, k, ~seed);
+    group.push_back(quantize(original.view(), spec.format));
+    quantization_error = decoded_error(group.back(), original.view());
+  }
   const Measurement measurement =
       bench.measure(bench.prepare(std::move(group)), m, arguments.recipe);
 
@@ -51,7 +67,8 @@ bool run_gemm(const GemmArguments& arguments) {
                                {"m", m},
                                {"n", n},
                                {"k", k},
-                               {"groups", arguments.groups}} +
+                               {"groups", arguments.groups},
+                               {"quantization_error", optional_value(quantization_error)}} +
                         to_record(measurement);
   if (arguments.json) {
     print_json(record);

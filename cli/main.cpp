@@ -1,7 +1,9 @@
 // The command line of `nybble`. CLI11 is slow to compile, so only this file includes it.
 
 #include <CLI/CLI.hpp>
+#include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <functional>
 #include <iostream>
 #include <map>
@@ -56,6 +58,14 @@ CLI::Validator dimension(std::int64_t least) {
   return CLI::Range(least, kMaxDimension).description("");
 }
 
+CLI::Validator finite() {
+  const auto check = [](const std::string& text) -> std::string {
+    if (std::isfinite(std::strtof(text.c_str(), nullptr))) return "";
+    return "found '" + text + "'; expected a finite number";
+  };
+  return {check, ""};
+}
+
 void add_threads(CLI::App& command) {
   command.add_option_function<int>("--threads", set_num_threads, "CPU threads [one for each CPU]");
 }
@@ -79,8 +89,8 @@ void add_run_options(CLI::App& command, RunArguments& arguments) {
 }
 
 void add_epilogue_options(CLI::App& command, Recipe& recipe) {
-  command.add_option("--alpha", recipe.alpha, "Factor of A * B^T");
-  command.add_option("--beta", recipe.beta, "Factor of C");
+  command.add_option("--alpha", recipe.alpha, "Factor of A * B^T")->check(finite());
+  command.add_option("--beta", recipe.beta, "Factor of C")->check(finite());
   add_parsed(command, "--c", recipe.c, parse_dtype, "Type of C [that of D]");
   command.add_flag("--bias", recipe.bias, "Add a bias");
   command.add_option("--activation", recipe.activation, "Applied last")
@@ -115,8 +125,27 @@ void add_gemm(CLI::App& app, Action& action) {
   command.add_option("--k", arguments.shape.k, "Columns of both")->check(dimension(1));
   command.add_option("--groups", arguments.groups, "Problems of this shape in one call")
       ->check(CLI::Range(1, 1 << 16).description(""));
+  command.add_flag("--quantize", arguments.quantize,
+                   "Make B by quantizing Gaussian weights, not from random codes");
   add_precision(command, arguments.recipe);
   add_epilogue_options(command, arguments.recipe);
+  add_run_options(command, arguments);
+}
+
+void add_check(CLI::App& app, Action& action) {
+  CLI::App& command = *app.add_subcommand("check", "Check and time each layer of a checkpoint");
+  CheckArguments& arguments = attach(command, action, run_check);
+  arguments.method.unfused = false;
+  arguments.method.peer = false;
+  command.add_option("path", arguments.path, "A folder, a .safetensors or a .gguf file")
+      ->required();
+  command.add_option("--layer", arguments.layer, "Only layers whose names hold this");
+  add_parsed(command, "--format", arguments.format, Format::parse,
+             "Quantize float layers to this [int4-g128, if no layer is quantized]");
+  command.add_option("--expected", arguments.expected,
+                     "A float32 .npy file that the decoded weights must equal");
+  command.add_option("--m", arguments.m, "Rows of A")->check(dimension(1));
+  add_precision(command, arguments.recipe);
   add_run_options(command, arguments);
 }
 
@@ -155,6 +184,7 @@ int run(int argc, char** argv) {
   Action action;
   add_info(app, action);
   add_gemm(app, action);
+  add_check(app, action);
   add_bench(app, action);
 
   try {

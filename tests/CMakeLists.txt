@@ -11,3 +11,6 @@ endfunction()
 
 add_subdirectory(support)
 add_subdirectory(conformance)
+if(NYBBLE_BUILD_CLI)
+  add_subdirectory(cli)
+endif()

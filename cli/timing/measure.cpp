@@ -158,8 +158,8 @@ Weights Bench::prepare(std::vector<QuantizedMatrix> group) const {
   return {std::move(group), device(), method_.rotation_bytes()};
 }
 
-Measurement Bench::measure(const Weights& weights, std::int64_t m, const Recipe& given) {
-  const Recipe recipe = with_default_types(given);
+Measurement Bench::measure(const Weights& weights, std::int64_t m, Recipe recipe) {
+  recipe = with_default_types(recipe);
   const std::size_t members = weights.group().size();
   std::vector<Operands> operands;
   std::vector<std::vector<Problem>> calls(weights.copies());
@@ -199,8 +199,8 @@ Measurement Bench::measure(const Weights& weights, std::int64_t m, const Recipe&
   return result;
 }
 
-Record Bench::describe(const Recipe& given) const {
-  const Recipe recipe = with_default_types(given);
+Record Bench::describe(Recipe recipe) const {
+  recipe = with_default_types(recipe);
   const std::string peer = rig_ && method_.peer ? rig_->peer_name() : "";
   return {{"device", device().name()},
           {"device_model", info_.model},

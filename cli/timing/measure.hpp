@@ -98,11 +98,11 @@ class Bench {
   Bench(Device device, const Method& method);
 
   [[nodiscard]] Weights prepare(std::vector<QuantizedMatrix> group) const;
-  Measurement measure(const Weights& weights, std::int64_t m, const Recipe& recipe);
+  Measurement measure(const Weights& weights, std::int64_t m, Recipe recipe);
 
   [[nodiscard]] Device device() const { return info_.device; }
   /// The device, and the types that the recipe comes to on it.
-  [[nodiscard]] Record describe(const Recipe& recipe) const;
+  [[nodiscard]] Record describe(Recipe recipe) const;
 
  private:
   [[nodiscard]] Recipe with_default_types(Recipe recipe) const;
