@@ -1,0 +1,67 @@
+# Each target first installs what it lacks. docs/building.md has the details.
+#
+#   make demo [MODEL=path]   quantize a layer, or check a checkpoint, on the best device
+#   make build               leave build/bin/nybble and build/lib
+#   make test                run every test that this machine can
+#   make test-gpu            run the GPU tests, and fail if there is no GPU
+#   make lint                check format and style;  make format  mends the former
+#
+#   CUDA=ON|OFF   default: ON if there is an NVIDIA GPU     JOBS=n   compilers at once
+#   PRESET=name   one of CMakePresets.json                  OPTIONS='-D...'   for CMake
+
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.venv/cuda/bin:$(PATH):/usr/local/cuda/bin
+
+CUDA ?= $(if $(wildcard /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so),ON,OFF)
+PRESET ?= release
+# A compiler process may take 1.5 GB.
+JOBS ?= $(shell awk -v cpus=$$(nproc) '/MemAvailable/ { n = int($$2 / 1500000); \
+                print (n < 1 ? 1 : n < cpus ? n : cpus) }' /proc/meminfo)
+
+folder = $(if $(filter release,$(PRESET)),build,build-$(PRESET))
+nybble = $(folder)/bin/nybble
+toolkit = $(if $(filter ON,$(CUDA)),cuda)
+ctest = ctest --test-dir $(folder) --output-on-failure --no-tests=error
+
+# $(call configure,tests ON or OFF)
+configure = cmake --preset $(PRESET) --log-level=WARNING -DNYBBLE_CUDA=$(CUDA) \
+            -DNYBBLE_BUILD_TESTS=$(1) $(OPTIONS) > /dev/null
+
+.PHONY: build demo test test-gpu build-tests lint format clean
+
+build:
+	@scripts/setup.sh build $(toolkit)
+	@$(call configure,OFF)
+	@cmake --build $(folder) -j $(JOBS)
+
+demo: build
+ifdef MODEL
+	$(nybble) check "$$MODEL"
+else
+	@printf '\nOne token through a layer of Llama-3-8B, as when generating:\n\n'
+	$(nybble) gemm --quantize --b int4-g128 --m 1 --n 14336 --k 4096
+	@printf '\n512 tokens, as when reading a prompt:\n\n'
+	$(nybble) gemm --quantize --b int4-g128 --m 512 --n 14336 --k 4096
+endif
+
+build-tests:
+	@scripts/setup.sh build test $(toolkit)
+	@$(call configure,ON)
+	@cmake --build $(folder) -j $(JOBS)
+
+test: build-tests
+	$(ctest) -j $(JOBS)
+
+test-gpu: build-tests
+	$(nybble) gemm --device cuda --iterations 0
+	$(ctest) -L gpu
+
+lint:
+	@scripts/setup.sh build test cuda lint
+	@scripts/lint.sh $(JOBS)
+
+format:
+	@scripts/setup.sh lint
+	@scripts/lint.sh --format
+
+clean:
+	rm -rf build build-*/

@@ -1,0 +1,101 @@
+#!/usr/bin/env bash
+# Installs what this machine lacks for the named jobs: build, test, cuda, lint, ci.
+# System packages come from apt. What the system has too old, or not at all, comes from PyPI and
+# goes into .venv, which the Makefile puts on the PATH. With nothing lacking it uses neither the
+# network nor root.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+die() {
+  echo "nybble: $*" >&2
+  exit 1
+}
+
+has() { command -v "$1" > /dev/null; }
+
+has_header() { echo "#include <$1>" | "${CXX:-g++}" -x c++ -E - &> /dev/null; }
+
+# at_least WANTED COMMAND...: whether the first version number that the command prints is that new.
+at_least() {
+  local found
+  found=$("${@:2}" 2> /dev/null | grep -oE '[0-9]+\.[0-9]+' | sed -n 1p) || return 1
+  printf '%s\n' "$1" "$found" | sort -VC
+}
+
+apt_updated=false
+apt_as_root() {
+  local sudo=()
+  has apt-get || die "install these, then try again: ${*:2}"
+  if ((EUID != 0)); then
+    has sudo || die "as root, run: apt-get install ${*:2}"
+    sudo=(sudo)
+  fi
+  # One unreachable source should not stop us: the installation says if something is missing.
+  $apt_updated || "${sudo[@]}" apt-get update -qq || true
+  apt_updated=true
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends "$@" \
+    > /dev/null
+}
+
+apt_install() {
+  (($# > 0)) || return 0
+  echo "nybble: installing $*"
+  apt_as_root install "$@"
+}
+
+pip_install() {
+  if [[ ! -x .venv/bin/pip ]]; then
+    python3 -c 'import ensurepip' 2> /dev/null || apt_install python3-venv ca-certificates
+    python3 -m venv .venv
+  fi
+  echo "nybble: installing into .venv: $*"
+  .venv/bin/pip install --quiet --disable-pip-version-check "$@"
+}
+
+set_up_build() {
+  local packages=()
+  has "${CXX:-g++}" || packages+=(g++)
+  has ninja || packages+=(ninja-build)
+  has cmake || packages+=(cmake)
+  has_header nlohmann/json.hpp || packages+=(nlohmann-json3-dev)
+  has_header CLI/CLI.hpp || packages+=(libcli11-dev)
+  apt_install "${packages[@]}"
+  at_least 3.24 cmake --version || pip_install 'cmake>=3.28,<4'
+}
+
+set_up_test() {
+  has_header gmock/gmock.h || apt_install libgtest-dev libgmock-dev
+  has python3 || apt_install python3
+}
+
+set_up_cuda() {
+  ! at_least 12.0 "${CUDACXX:-nvcc}" --version || return 0
+  if has nvidia-smi && ! at_least 580.0 nvidia-smi --query-gpu=driver_version --format=csv; then
+    die "there is a GPU but no CUDA toolkit, and the one that can be installed here needs driver" \
+      "580 or later. Update the driver, or install CUDA 12, or build without: make CUDA=OFF"
+  fi
+  pip_install 'cuda-toolkit[cccl,crt,cublas,cudart,nvcc,nvtx,nvvm]==13.0.2'
+  # NVIDIA's wheels lack the two names under which nvcc and CMake look for the runtime.
+  ln -sfnr .venv/lib/python3*/site-packages/nvidia/cu13 .venv/cuda
+  ln -sfn lib .venv/cuda/lib64
+  ln -sf libcudart.so.13 .venv/cuda/lib/libcudart.so
+}
+
+set_up_lint() {
+  local packages=()
+  has git || packages+=(git)
+  has shellcheck || packages+=(shellcheck)
+  apt_install "${packages[@]}"
+  if ! has clang-tidy-22 || ! has clang-format-22; then
+    if ! apt_install clang-format-22 clang-tidy-22 libomp-22-dev; then
+      pip_install 'clang-format==22.*' 'clang-tidy==22.*'
+      ln -sf clang-format .venv/bin/clang-format-22
+      ln -sf clang-tidy .venv/bin/clang-tidy-22
+    fi
+  fi
+  [[ -x .venv/bin/ruff && -x .venv/bin/mypy ]] || pip_install 'ruff==0.17.*' 'mypy==2.5.*' numpy
+}
+
+set_up_ci() { has ccache || apt_install ccache; }
+
+for job in "$@"; do "set_up_$job"; done
