@@ -9,6 +9,7 @@ add_executable(nybble_cli
   info.cpp
   main.cpp
   npy.cpp
+  quantize.cpp
   report.cpp
   timing/cpu_ceilings.cpp
   timing/cpu_rig.cpp
@@ -19,8 +20,8 @@ target_include_directories(nybble_cli PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(nybble_cli PRIVATE
   nybble::nybble CLI11::CLI11 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 # Parsing and printing are not timed, and optimizing them would treble their compile time.
-set_source_files_properties(bench.cpp check.cpp gemm.cpp info.cpp main.cpp report.cpp PROPERTIES
-  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU,Clang,AppleClang>:-O0>)
+set_source_files_properties(bench.cpp check.cpp gemm.cpp info.cpp main.cpp quantize.cpp report.cpp
+  PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU,Clang,AppleClang>:-O0>)
 
 if(NYBBLE_HAS_CUDA)
   find_package(CUDAToolkit REQUIRED)

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "nybble/checkpoint.hpp"
 #include "timing/measure.hpp"
 
 namespace nybble::cli {
@@ -47,10 +48,18 @@ struct BenchArguments : RunArguments {
   std::vector<Precision> precisions = {Precision::exact};
 };
 
+struct QuantizeArguments : Arguments {
+  std::string source;
+  std::string destination;
+  std::string format = "int4-g128";
+  QuantizeCheckpointOptions options;
+};
+
 bool run_info(const Arguments& arguments);
 bool run_gemm(const GemmArguments& arguments);
 bool run_check(const CheckArguments& arguments);
 bool run_bench(const BenchArguments& arguments);
+bool run_quantize(const QuantizeArguments& arguments);
 
 /// The models whose layers `bench` knows.
 std::vector<std::string> model_names();

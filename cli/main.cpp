@@ -171,6 +171,28 @@ void add_bench(CLI::App& app, Action& action) {
   add_run_options(command, arguments);
 }
 
+void add_quantize(CLI::App& app, Action& action) {
+  CLI::App& command =
+      *app.add_subcommand("quantize", "Write a float model as a compressed-tensors checkpoint");
+  QuantizeArguments& arguments = attach(command, action, run_quantize);
+  QuantizeOptions& options = arguments.options.quantize;
+  command.add_option("source", arguments.source, "A Hugging Face folder or a .safetensors file")
+      ->required();
+  command.add_option("destination", arguments.destination, "A new or empty folder")->required();
+  command.add_option("--format", arguments.format,
+                     "An int format, nvfp4, mxfp4, mxfp6-e2m3, mxfp8, fp8 or fp8-block");
+  add_parsed(command, "--scale-rule", options.scale_rule, parse_scale_rule,
+             "standard, no-clipping or least-error [standard]");
+  command.add_option("--global-scale", options.global_scale,
+                     "For nvfp4 [from each layer's largest weight]");
+  command
+      .add_option("--keep-float", arguments.options.keep_float,
+                  "Leave layers whose names contain any of these")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  add_threads(command);
+}
+
 int report(std::string_view message, int status) {
   std::cerr << "nybble: " << printable(message) << '\n';
   return status;
@@ -186,6 +208,7 @@ int run(int argc, char** argv) {
   add_gemm(app, action);
   add_check(app, action);
   add_bench(app, action);
+  add_quantize(app, action);
 
   try {
     app.parse(argc, argv);
