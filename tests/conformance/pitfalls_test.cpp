@@ -7,6 +7,7 @@
 #include <functional>
 
 #include "conformance/sweep.hpp"
+#include "nybble/rearrange.hpp"
 #include "nybble/reference.hpp"
 
 namespace nybble::test {
@@ -63,6 +64,38 @@ TEST(Pitfalls, APartialLastGroup) {
   const Family family = {"int4-g32-zp-f32"};
   EXPECT_TRUE(passes({.family = family, .m = 1, .n = 1152, .k = 4304, .a = DType::f16}));
   expect_all_pass(sweep({.family = family, .n = 2, .k = 48}));
+}
+
+/// Cuts the weights along K. Each shard's product is added to the last in place, as f32.
+void expect_shards_add_up(Case whole, const std::vector<std::int64_t>& cuts) {
+  whole.d = DType::f32;
+  Product product(whole);
+  Problem problem = product.problem();
+  std::int64_t begin = 0;
+  for (const std::int64_t end : cuts) {
+    const PackedMatrix shard = pack(slice_cols(product.weights(), begin, end), test_device());
+    problem.a.data = static_cast<std::byte*>(product.a().view().data) + (begin * size_of(whole.a));
+    problem.a.cols = end - begin;
+    problem.b = &shard;
+    matmul(problem, product.options());
+    synchronize(test_device());
+    problem.epilogue = {.beta = 1, .c = problem.d};
+    begin = end;
+  }
+  EXPECT_TRUE(product.verify());
+}
+
+TEST(Pitfalls, ShardsAddUpToTheWhole) {
+  const Family act_order = {"int4-g128-zp-f16", RowFactor::none, Permutation::shuffled};
+  for (const Case& test : sweep({.family = act_order, .n = 16, .k = 256}, {1, 35})) {
+    expect_shards_add_up(test, {128, 256});
+  }
+  for (const Case& test : sweep({.family = {"fp8-block"}, .n = 16, .k = 768}, {1, 35})) {
+    expect_shards_add_up(test, {64, 576, 768});
+  }
+  for (const Case& test : sweep({.family = {"mxfp4"}, .n = 16, .k = 2880}, {16})) {
+    expect_shards_add_up(test, {360, 720, 1080, 1440, 1800, 2160, 2520, 2880});
+  }
 }
 
 TEST(Pitfalls, EachGroupHasItsOwnSignedScale) {

@@ -17,8 +17,9 @@ endfunction()
 # Registers a run of such a program on `device`. Further arguments are NAME=value settings.
 function(nybble_add_device_test name program device)
   add_test(NAME ${name} COMMAND ${program} --gtest_brief=1)
+  # Spinning threads would starve the tests that run beside this one.
   set_tests_properties(${name} PROPERTIES
-    ENVIRONMENT "NYBBLE_TEST_DEVICE=${device};${ARGN}" SKIP_RETURN_CODE 77)
+    ENVIRONMENT "OMP_WAIT_POLICY=passive;NYBBLE_TEST_DEVICE=${device};${ARGN}" SKIP_RETURN_CODE 77)
   if(NOT device STREQUAL "cpu")
     set_tests_properties(${name} PROPERTIES LABELS gpu)
   endif()

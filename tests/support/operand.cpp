@@ -49,7 +49,7 @@ std::vector<float> gaussian(std::int64_t count, std::uint64_t seed) {
   // Drawing each value afresh would take longer than the products, so a pool is walked instead.
   constexpr std::size_t kPoolSize = 65537;
   static const std::vector<float> pool = [] {
-    std::mt19937 engine(kPoolSize);  // NOLINT(bugprone-random-generator-seed): tests must repeat.
+    std::mt19937 engine(kPoolSize);
     std::normal_distribution<float> normal;
     std::vector<float> draws(kPoolSize);
     std::ranges::generate(draws, [&] { return normal(engine); });
