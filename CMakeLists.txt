@@ -6,6 +6,7 @@ set_property(CACHE NYBBLE_CUDA PROPERTY STRINGS AUTO ON OFF)
 option(NYBBLE_FPA_INTB_GEMM "Build the tuned GPU kernels for float activations" ON)
 option(NYBBLE_FORCE_GENERIC "Use no vector instructions in CPU kernels" OFF)
 option(NYBBLE_BUILD_CLI "Build the nybble command" ${PROJECT_IS_TOP_LEVEL})
+option(NYBBLE_BUILD_PYTHON "Build the Python package; needs nanobind" OFF)
 option(NYBBLE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(NYBBLE_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -34,6 +35,12 @@ add_subdirectory(src)
 
 if(NYBBLE_BUILD_CLI)
   add_subdirectory(cli)
+endif()
+
+include(cmake/install.cmake)
+
+if(NYBBLE_BUILD_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(NYBBLE_BUILD_TESTS)

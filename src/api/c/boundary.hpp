@@ -1,0 +1,120 @@
+#pragma once
+
+// What every C function needs: checked arguments on the way in, and no exception on the way out.
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "nybble/checkpoint.hpp"
+#include "nybble/nybble.h"
+#include "nybble/packed_matrix.hpp"
+#include "support/fail.hpp"
+
+// NOLINTBEGIN(readability-identifier-naming): the C header names these.
+struct nybble_buffer {
+  nybble::Buffer value;
+};
+struct nybble_quantized {
+  nybble::QuantizedMatrix value;
+};
+struct nybble_packed {
+  nybble::PackedMatrix value;
+};
+struct nybble_checkpoint {
+  nybble::Checkpoint value;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace nybble::c {
+
+/// Records the message of the exception being handled, and returns its status.
+nybble_status report_exception() noexcept;
+
+template <class Body>
+nybble_status guard(const Body& body) noexcept {
+  try {
+    body();
+    return NYBBLE_OK;
+  } catch (...) {
+    return report_exception();
+  }
+}
+
+template <class T>
+T* given(T* pointer, const char* name) {
+  require(pointer != nullptr, name, " is null");
+  return pointer;
+}
+
+template <class T>
+std::span<T> given(T* items, std::size_t count, const char* name) {
+  return {count != 0 ? given(items, name) : nullptr, count};
+}
+
+/// Stores what `compute` returns, unless it throws.
+template <class T, class Compute>
+nybble_status answer(T* result, const Compute& compute) noexcept {
+  return guard([&] {
+    given(result, "the pointer to the result");
+    *result = compute();
+  });
+}
+
+/// The same, in a new handle.
+template <class Handle, class Make>
+nybble_status create(Handle** result, const Make& make) noexcept {
+  return answer(result, [&] { return new Handle{make()}; });
+}
+
+/// The C constants have the values of the C++ enumerators.
+template <class Enum>
+Enum to_enum(std::int32_t value, Enum last, const char* name) {
+  require(value >= 0 && value <= static_cast<int>(last), name, " is ", value, "; expected 0 to ",
+          static_cast<int>(last));
+  return static_cast<Enum>(value);
+}
+
+template <class Descriptor>
+const Descriptor& sized(const Descriptor& descriptor, const char* name) {
+  require(descriptor.struct_size == sizeof(Descriptor), "the struct_size of nybble_", name, " is ",
+          descriptor.struct_size, "; expected ", sizeof(Descriptor), ", from nybble_default_", name,
+          "()");
+  return descriptor;
+}
+
+inline Device to_device(const char* name) { return Device::parse(given(name, "the device")); }
+
+inline MatrixView to_view(const nybble_matrix& matrix, const char* type_name) {
+  return {matrix.data, to_enum(matrix.type, DType::bf16, type_name), matrix.rows, matrix.cols,
+          matrix.stride};
+}
+
+/// Copies as much as fits, and a terminator.
+inline void copy_text(std::string_view text, std::span<char> to) {
+  to[text.copy(to.data(), to.size() - 1)] = '\0';
+}
+
+/// A `Context` for as long as this object lives.
+class BorrowedContext final : ThreadPool {
+ public:
+  explicit BorrowedContext(const nybble_context* context)
+      : context_(context != nullptr ? *context : nybble_context{}) {
+    if (context_.pool != nullptr) given(context_.pool->run, "the thread pool's run function");
+  }
+
+  [[nodiscard]] Context get() {
+    return {context_.stream, context_.pool != nullptr ? static_cast<ThreadPool*>(this) : nullptr};
+  }
+
+  [[nodiscard]] int concurrency() const override { return context_.pool->concurrency; }
+  void run(int count, Task task, void* argument) override {
+    context_.pool->run(context_.pool->self, count, task, argument);
+  }
+
+ private:
+  nybble_context context_;
+};
+
+}  // namespace nybble::c

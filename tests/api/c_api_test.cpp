@@ -1,0 +1,303 @@
+// The C API, held against the C++ API that it wraps.
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <filesystem>
+#include <fstream>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "nybble/nybble.h"
+#include "nybble/nybble.hpp"
+#include "support/operand.hpp"
+
+namespace nybble::test {
+namespace {
+
+using Quantized = std::unique_ptr<nybble_quantized, decltype(&nybble_quantized_free)>;
+using Packed = std::unique_ptr<nybble_packed, decltype(&nybble_packed_free)>;
+
+constexpr std::int64_t kM = 3;
+constexpr std::int64_t kN = 512;
+constexpr std::int64_t kK = 1024;
+
+testing::AssertionResult ok(nybble_status status) {
+  return testing::AssertionResult(status == NYBBLE_OK) << nybble_last_error();
+}
+
+testing::AssertionResult fails(nybble_status status, std::string_view cause,
+                               nybble_status expected = NYBBLE_INVALID_ARGUMENT) {
+  const std::string message = nybble_last_error();
+  return testing::AssertionResult(status == expected && message.find(cause) != std::string::npos)
+         << "status " << status << ": " << message;
+}
+
+/// Calls a function whose last parameter receives a handle, and owns that.
+template <class Function, class... Arguments>
+Quantized quantized_by(Function function, Arguments... arguments) {
+  nybble_quantized* handle = nullptr;
+  EXPECT_TRUE(ok(function(arguments..., &handle)));
+  return {handle, nybble_quantized_free};
+}
+
+template <class Function, class... Arguments>
+Packed packed_by(Function function, Arguments... arguments) {
+  nybble_packed* handle = nullptr;
+  EXPECT_TRUE(ok(function(arguments..., &handle)));
+  return {handle, nybble_packed_free};
+}
+
+std::vector<float> weights_of(const Quantized& matrix) {
+  nybble_spec spec{};
+  EXPECT_TRUE(ok(nybble_quantized_spec(matrix.get(), &spec)));
+  std::vector<float> weights(spec.rows * spec.cols);
+  EXPECT_TRUE(ok(nybble_dequantize(matrix.get(), weights.data(), weights.size(), nullptr)));
+  return weights;
+}
+
+std::vector<float> weights_of(const QuantizedMatrix& matrix) {
+  std::vector<float> weights(matrix.rows() * matrix.cols());
+  matrix.dequantize(weights);
+  return weights;
+}
+
+class CApi : public testing::Test {
+ protected:
+  nybble_problem problem_into(std::vector<float>& result) const {
+    nybble_problem problem = nybble_default_problem();
+    problem.a = {x.data(), NYBBLE_F32, kM, kK, kK};
+    problem.b = packed.get();
+    problem.d = {result.data(), NYBBLE_F32, kM, kN, kN};
+    return problem;
+  }
+
+  const std::vector<float> w = gaussian(kN * kK, 1);
+  const std::vector<float> x = gaussian(kM * kK, 2);
+  std::vector<float> y = std::vector<float>(kM * kN);
+  const nybble_matrix source = {w.data(), NYBBLE_F32, kN, kK, kK};
+  const MatrixView source_view = {w.data(), DType::f32, kN, kK};
+  const QuantizedMatrix reference = quantize(source_view, Format::parse("nvfp4"));
+  const Quantized quantized = quantized_by(nybble_quantize, &source, "nvfp4", nullptr);
+  const Packed packed = packed_by(nybble_pack, quantized.get(), "cpu", nullptr);
+};
+
+TEST_F(CApi, DescribesTheMachine) {
+  std::size_t count = 0;
+  nybble_device_info first{};
+  ASSERT_TRUE(ok(nybble_devices(nullptr, 0, &count)));
+  EXPECT_EQ(count, devices().size());
+  ASSERT_TRUE(ok(nybble_devices(&first, 1, &count)));
+  EXPECT_STREQ(first.name, "cpu");
+  EXPECT_EQ(first.path, device_info({}).path);
+  EXPECT_EQ(nybble_version(), build_info().version);
+
+  ASSERT_TRUE(ok(nybble_set_num_threads(3)));
+  EXPECT_EQ(nybble_num_threads(), 3);
+  set_num_threads(0);
+}
+
+TEST_F(CApi, QuantizesWithOptions) {
+  nybble_quantize_options options = nybble_default_quantize_options();
+  options.scale_rule = NYBBLE_SCALE_NO_CLIPPING;
+  options.global_scale = 0.01F;
+  EXPECT_TRUE(weights_of(quantized) == weights_of(reference));
+  EXPECT_TRUE(
+      weights_of(quantized_by(nybble_quantize, &source, "nvfp4", &options)) ==
+      weights_of(quantize(source_view, reference.format(), {ScaleRule::no_clipping, 0.01F})));
+}
+
+TEST_F(CApi, ImportsRawTensors) {
+  const std::vector<std::uint8_t> codes(8, 0x22);  // Ones.
+  const std::uint8_t two = 0x40;
+  const std::array<nybble_tensor, 2> tensors = {
+      {{"codes", codes.data(), NYBBLE_U8, 2, {1, 8}}, {"scales", &two, NYBBLE_E4M3, 2, {1, 1}}}};
+  const std::array<nybble_number, 2> numbers = {{{"global_scale", 3}, {"global_scale", 4}}};
+  EXPECT_EQ(weights_of(quantized_by(nybble_from_tensors, "nvfp4", tensors.data(), 2, numbers.data(),
+                                    1, nullptr)),
+            std::vector<float>(16, 6));
+
+  nybble_quantized* none = nullptr;
+  EXPECT_TRUE(
+      fails(nybble_from_tensors("nvfp4", tensors.data(), 2, numbers.data(), 2, nullptr, &none),
+            "'global_scale' is given twice"));
+}
+
+TEST_F(CApi, SlicesAndJoins) {
+  const Quantized top = quantized_by(nybble_slice_rows, quantized.get(), 0, kN / 2, nullptr);
+  const Quantized bottom = quantized_by(nybble_slice_rows, quantized.get(), kN / 2, kN, nullptr);
+  const std::array parts = {top.get(), bottom.get()};
+  EXPECT_TRUE(weights_of(quantized_by(nybble_concatenate, parts.data(), 2, nullptr)) ==
+              weights_of(reference));
+  EXPECT_TRUE(
+      weights_of(quantized_by(nybble_interleave, top.get(), bottom.get(), nullptr)) ==
+      weights_of(interleave(slice_rows(reference, 0, kN / 2), slice_rows(reference, kN / 2, kN))));
+  EXPECT_TRUE(weights_of(quantized_by(nybble_slice_cols, quantized.get(), 16, 80, nullptr)) ==
+              weights_of(slice_cols(reference, 16, 80)));
+}
+
+TEST_F(CApi, PacksIntoTheCallersMemoryAndViewsACopy) {
+  nybble_spec spec{};
+  std::size_t size = 0;
+  nybble_buffer* buffer = nullptr;
+  ASSERT_TRUE(ok(nybble_packed_spec(packed.get(), &spec)));
+  ASSERT_TRUE(ok(nybble_packed_size(&spec, "cpu", &size)));
+  ASSERT_TRUE(ok(nybble_allocate("cpu", 2 * size, &buffer)));
+  auto* first = static_cast<std::byte*>(nybble_buffer_data(buffer));
+
+  packed_by(nybble_pack_into, quantized.get(), "cpu", first, size, nullptr);
+  EXPECT_TRUE(ok(nybble_copy("cpu", first + size, first, size, nullptr)));
+  EXPECT_TRUE(ok(nybble_synchronize("cpu", nullptr)));
+  const Packed view = packed_by(nybble_packed_view, &spec, "cpu", first + size, size);
+  EXPECT_TRUE(weights_of(quantized_by(nybble_unpack, view.get(), nullptr)) ==
+              weights_of(reference));
+  nybble_buffer_free(buffer);
+}
+
+TEST_F(CApi, PassesOnTheWholeEpilogue) {
+  const float device_alpha = 0.5F;
+  const std::int32_t rows = kM - 1;
+  const std::vector<float> c = gaussian(kN, 3);
+  const std::vector<float> bias = gaussian(kN, 4);
+  nybble_problem problem = problem_into(y);
+  problem.d.cols = kN / 2;
+  problem.alpha = 0.25F;
+  problem.beta = 2;
+  problem.device_alpha = &device_alpha;
+  problem.c = {c.data(), NYBBLE_F32, kM, kN, 0};
+  problem.bias = {bias.data(), NYBBLE_F32, kN};
+  problem.activation = NYBBLE_SILU;
+  problem.gated = 1;
+  problem.device_rows = &rows;
+  ASSERT_TRUE(ok(nybble_matmul(&problem, 1, nullptr)));
+
+  const Epilogue epilogue = {.alpha = 0.125F,
+                             .beta = 2,
+                             .c = {c.data(), DType::f32, rows, kN, 0},
+                             .bias = {bias.data(), DType::f32, kN},
+                             .activation = Activation::silu,
+                             .gated = true};
+  const Comparison comparison =
+      compare_with_reference({x.data(), DType::f32, rows, kK}, reference,
+                             {y.data(), DType::f32, rows, kN / 2, kN}, epilogue);
+  EXPECT_LT(comparison.error, 1e-5);
+  EXPECT_EQ(y[rows * kN], 0);
+}
+
+TEST_F(CApi, RunsAGroupInTheCallersWorkspaceAndThreads) {
+  int tasks_run = 0;
+  const nybble_thread_pool pool = {&tasks_run, 4,
+                                   [](void* self, int count, nybble_task task, void* argument) {
+                                     *static_cast<int*>(self) += count;
+                                     for (int i = 0; i < count; ++i) task(argument, i);
+                                   }};
+  std::vector<float> second(y.size());
+  const std::array group = {problem_into(y), problem_into(second)};
+  nybble_options options = nybble_default_options();
+  options.precision = NYBBLE_FAST;
+  options.context.pool = &pool;
+  ASSERT_TRUE(ok(nybble_workspace_size(group.data(), 2, &options, &options.workspace_size)));
+  std::vector<std::byte> workspace(options.workspace_size);
+  options.workspace = workspace.data();
+  ASSERT_TRUE(ok(nybble_matmul(group.data(), 2, &options)));
+  EXPECT_GT(tasks_run, 1);
+  EXPECT_TRUE(y == second);
+
+  const PackedMatrix b = pack(reference);
+  const Problem same = {{x.data(), DType::f32, kM, kK}, &b, {second.data(), DType::f32, kM, kN}};
+  matmul(same, {.precision = Precision::fast});
+  EXPECT_TRUE(y == second);
+  std::array<char, 128> name{};
+  ASSERT_TRUE(ok(nybble_kernel_name(group.data(), &options, name.data(), name.size())));
+  EXPECT_EQ(name.data(), kernel_name(same, {.precision = Precision::fast}));
+  ASSERT_TRUE(ok(nybble_kernel_name(group.data(), &options, name.data(), 4)));
+  EXPECT_STREQ(name.data(), "cpu");
+}
+
+/// One fp8 layer of [1,16] whose weights are all 2, with a bias of 5.
+std::string write_checkpoint() {
+  const std::filesystem::path folder = std::filesystem::path(NYBBLE_TEST_FOLDER) / "checkpoint";
+  std::filesystem::create_directories(folder);
+  std::ofstream(folder / "config.json") << R"({"quantization_config": {"quant_method": "fp8"}})";
+  const std::string header =
+      R"({"proj.weight_scale": {"dtype": "F32", "shape": [], "data_offsets": [0, 4]},
+          "proj.bias": {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]},
+          "proj.weight": {"dtype": "F8_E4M3", "shape": [1, 16], "data_offsets": [8, 24]}})";
+  const std::uint64_t length = header.size();
+  const std::array<float, 2> scale_and_bias = {2, 5};
+  std::ofstream file(folder / "model.safetensors", std::ios::binary);
+  file.write(reinterpret_cast<const char*>(&length), sizeof length) << header;
+  file.write(reinterpret_cast<const char*>(scale_and_bias.data()), sizeof scale_and_bias);
+  file << std::string(16, 0x38);
+  return folder.string();
+}
+
+TEST_F(CApi, ReadsACheckpoint) {
+  nybble_checkpoint* checkpoint = nullptr;
+  ASSERT_TRUE(ok(nybble_checkpoint_open(write_checkpoint().c_str(), &checkpoint)));
+  ASSERT_EQ(nybble_checkpoint_layer_count(checkpoint), 1U);
+  nybble_layer_info layer{};
+  EXPECT_TRUE(fails(nybble_checkpoint_layer(checkpoint, 1, &layer), "index is 1"));
+  ASSERT_TRUE(ok(nybble_checkpoint_layer(checkpoint, 0, &layer)));
+  EXPECT_STREQ(layer.name, "proj");
+  EXPECT_EQ(layer.kind, NYBBLE_LAYER_QUANTIZED);
+  EXPECT_EQ(layer.cols, 16);
+
+  nybble_vector bias{};
+  nybble_tensor tensor{};
+  ASSERT_TRUE(ok(nybble_checkpoint_bias(checkpoint, "proj", NYBBLE_NO_EXPERT, &bias)));
+  float value = 0;
+  copy({}, &value, bias.data, sizeof value);
+  EXPECT_EQ(value, 5);
+  ASSERT_TRUE(ok(nybble_checkpoint_tensor(checkpoint, "proj.weight", &tensor)));
+  EXPECT_EQ(tensor.type, NYBBLE_E4M3);
+  EXPECT_EQ(tensor.shape[tensor.rank - 1], 16);
+
+  const Quantized loaded =
+      quantized_by(nybble_checkpoint_load, checkpoint, "proj", NYBBLE_NO_EXPERT, nullptr);
+  nybble_checkpoint_free(checkpoint);
+  EXPECT_EQ(weights_of(loaded), std::vector<float>(16, 2));
+}
+
+TEST_F(CApi, ReportsEachKindOfErrorAndLeavesTheResultAlone) {
+  nybble_packed* result = packed.get();
+  nybble_checkpoint* checkpoint = nullptr;
+  nybble_buffer* buffer = nullptr;
+  EXPECT_TRUE(fails(nybble_pack(quantized.get(), "cuda:99", nullptr, &result), "cuda:99",
+                    NYBBLE_NO_DEVICE));
+  EXPECT_TRUE(fails(nybble_checkpoint_open(NYBBLE_TEST_FOLDER "/absent.gguf", &checkpoint),
+                    "absent.gguf", NYBBLE_BAD_FILE));
+  EXPECT_TRUE(fails(nybble_allocate("cpu", SIZE_MAX, &buffer), "allocate", NYBBLE_OUT_OF_MEMORY));
+  EXPECT_TRUE(fails(nybble_pack(nullptr, "cpu", nullptr, &result), "quantized matrix is null"));
+  EXPECT_TRUE(fails(nybble_pack(quantized.get(), nullptr, nullptr, &result), "device is null"));
+  EXPECT_TRUE(fails(nybble_pack(quantized.get(), "cpu", nullptr, nullptr), "result is null"));
+  EXPECT_EQ(result, packed.get());
+}
+
+TEST_F(CApi, RefusesDescriptorsThatAreNotFilledIn) {
+  const auto with = [&](auto nybble_problem::* field, auto value) {
+    nybble_problem problem = problem_into(y);
+    problem.*field = value;
+    return nybble_matmul(&problem, 1, nullptr);
+  };
+  EXPECT_TRUE(fails(with(&nybble_problem::struct_size, 0), "nybble_default_problem()"));
+  EXPECT_TRUE(fails(with(&nybble_problem::b, nullptr), "B is null"));
+  EXPECT_TRUE(fails(with(&nybble_problem::activation, 256), "activation is 256"));
+  EXPECT_TRUE(fails(with(&nybble_problem::a, nybble_matrix{x.data(), NYBBLE_I8, kM, kK, kK}),
+                    "A's type is 5"));
+  EXPECT_TRUE(fails(nybble_matmul(nullptr, 1, nullptr), "problem is null"));
+  EXPECT_TRUE(ok(nybble_matmul(nullptr, 0, nullptr)));
+}
+
+TEST_F(CApi, KeepsAMessageForEachThread) {
+  ASSERT_TRUE(fails(nybble_set_num_threads(-1), "-1"));
+  std::thread([] {
+    EXPECT_STREQ(nybble_last_error(), "");
+    EXPECT_TRUE(fails(nybble_set_num_threads(-2), "-2"));
+  }).join();
+  EXPECT_TRUE(fails(NYBBLE_INVALID_ARGUMENT, "is -1"));
+}
+
+}  // namespace
+}  // namespace nybble::test
