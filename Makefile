@@ -22,9 +22,10 @@ nybble = $(folder)/bin/nybble
 toolkit = $(if $(filter ON,$(CUDA)),cuda)
 ctest = ctest --test-dir $(folder) --output-on-failure --no-tests=error
 
-# $(call configure,tests ON or OFF)
+# $(call configure,tests ON or OFF). A stock Python cannot load a sanitized module.
 configure = cmake --preset $(PRESET) --log-level=WARNING -DNYBBLE_CUDA=$(CUDA) \
-            -DNYBBLE_BUILD_TESTS=$(1) $(OPTIONS) > /dev/null
+            -DNYBBLE_BUILD_TESTS=$(1) -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python \
+            -DNYBBLE_BUILD_PYTHON=$(if $(filter sanitize,$(PRESET)),OFF,$(1)) $(OPTIONS) > /dev/null
 
 .PHONY: build demo test test-gpu build-tests lint format clean
 

@@ -32,9 +32,11 @@ check clang-format each "${native[@]}" -- clang-format-22 --dry-run --Werror
 check shellcheck each '*.sh' .ci/run -- shellcheck
 check 'ruff format' ruff format --quiet --check
 check 'ruff check' ruff check --quiet
+check mypy mypy --no-error-summary
 
 cmake -S . -B build-lint -G Ninja --log-level=WARNING -DNYBBLE_CUDA=ON \
-  -DCMAKE_CUDA_ARCHITECTURES=90a -DCMAKE_BUILD_TYPE=Debug > /dev/null
+  -DCMAKE_CUDA_ARCHITECTURES=90a -DCMAKE_BUILD_TYPE=Debug \
+  -DNYBBLE_BUILD_PYTHON=ON "-DPython_EXECUTABLE=$PWD/.venv/bin/python" > /dev/null
 tidy=(-n 1 -P "$jobs" clang-tidy-22 --quiet)
 check 'clang-tidy, C and C++' each '*.c' '*.cpp' -- "${tidy[@]}" -p build-lint
 

@@ -65,7 +65,9 @@ set_up_build() {
 
 set_up_test() {
   has_header gmock/gmock.h || apt_install libgtest-dev libgmock-dev
-  has python3 || apt_install python3
+  has python3-config || apt_install python3-dev
+  .venv/bin/python -c 'import ml_dtypes, nanobind, pytest' 2> /dev/null ||
+    pip_install 'nanobind>=3.1,<4' numpy ml_dtypes pytest
 }
 
 set_up_cuda() {
