@@ -11,8 +11,11 @@
 
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.venv/cuda/bin:$(PATH):/usr/local/cuda/bin
 
-CUDA ?= $(if $(wildcard /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so),ON,OFF)
 PRESET ?= release
+has_gpu = $(wildcard /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so)
+CUDA ?= $(if $(filter generic sanitize,$(PRESET)),OFF,$(if $(has_gpu)$(filter plain-gpu,$(PRESET)),ON,OFF))
+# Whether the tests include the Python package's. A stock Python cannot load a sanitized module.
+PYTHON_PACKAGE ?= $(if $(filter sanitize,$(PRESET)),OFF,ON)
 # A compiler process may take 1.5 GB.
 JOBS ?= $(shell awk -v cpus=$$(nproc) '/MemAvailable/ { n = int($$2 / 1500000); \
                 print (n < 1 ? 1 : n < cpus ? n : cpus) }' /proc/meminfo)
@@ -22,16 +25,16 @@ nybble = $(folder)/bin/nybble
 toolkit = $(if $(filter ON,$(CUDA)),cuda)
 ctest = ctest --test-dir $(folder) --output-on-failure --no-tests=error
 
-# $(call configure,tests ON or OFF). A stock Python cannot load a sanitized module.
+# $(call configure,tests ON or OFF,Python package ON or OFF)
 configure = cmake --preset $(PRESET) --log-level=WARNING -DNYBBLE_CUDA=$(CUDA) \
-            -DNYBBLE_BUILD_TESTS=$(1) -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python \
-            -DNYBBLE_BUILD_PYTHON=$(if $(filter sanitize,$(PRESET)),OFF,$(1)) $(OPTIONS) > /dev/null
+            -DNYBBLE_BUILD_TESTS=$(1) -DNYBBLE_BUILD_PYTHON=$(2) \
+            -DPython_EXECUTABLE="$$(command -v python3)" $(OPTIONS) > /dev/null
 
 .PHONY: build demo test test-gpu build-tests lint format clean
 
 build:
 	@scripts/setup.sh build $(toolkit)
-	@$(call configure,OFF)
+	@$(call configure,OFF,OFF)
 	@cmake --build $(folder) -j $(JOBS)
 
 demo: build
@@ -45,8 +48,8 @@ else
 endif
 
 build-tests:
-	@scripts/setup.sh build test $(toolkit)
-	@$(call configure,ON)
+	@scripts/setup.sh build $(toolkit) test $(if $(filter ON,$(PYTHON_PACKAGE)),python)
+	@$(call configure,ON,$(PYTHON_PACKAGE))
 	@cmake --build $(folder) -j $(JOBS)
 
 test: build-tests
@@ -57,7 +60,7 @@ test-gpu: build-tests
 	$(ctest) -L gpu
 
 lint:
-	@scripts/setup.sh build test cuda lint
+	@scripts/setup.sh build cuda test lint python
 	@scripts/lint.sh $(JOBS)
 
 format:

@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +99,7 @@ def main() -> None:
 
     print("Microseconds a call, and in brackets nybble's speed over the peer's.")
     for point in report["points"]:
-        case = Case(*(point[key] for key in ("b", "precision", "m", "n", "k")), report["threads"])
+        case = Case(**{field.name: (report | point)[field.name] for field in fields(Case)})
         contenders = {name: ready for name, prepare in peers.items() if (ready := prepare(case))}
         if on_cpu:
             ours, samples = take_turns(arguments, case, contenders)

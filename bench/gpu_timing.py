@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
+
 from peer import CHECKED_ROWS, ROTATION_BYTES, Case, Contender, Floats, verify
 
 Layer = Callable[[torch.Tensor], torch.Tensor]

@@ -63,7 +63,7 @@ def random_int_weight(case: Case, seed: int) -> tuple[NDArray[np.uint8], Floats,
     draw = np.random.default_rng(seed)
     codes = np.frombuffer(draw.bytes(case.n * case.k * bits // 8), np.uint8).reshape(case.n, -1)
     # Multiples of 2^-14 with eight bits, which f16 and bf16 both hold.
-    scales = draw.integers(64, 256, (case.n, case.k // group)).astype(np.float32) / 16384
+    scales = (draw.integers(64, 256, (case.n, case.k // group)) / 16384).astype(np.float32)
     first = codes[:CHECKED_ROWS]
     if bits == 4:
         first = np.stack([first & 15, first >> 4], axis=-1).reshape(-1, case.k)

@@ -9,6 +9,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+
 from peer import CHECKED_ROWS, Case, Contender, cpu_contender, verify
 
 try:

@@ -6,8 +6,9 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
-from gpu_timing import Layer, copies_for, graph_contender
 from humming.layer import HummingLayer
+
+from gpu_timing import Layer, copies_for, graph_contender
 from peer import CHECKED_ROWS, Case, Contender, Floats
 
 FLOAT_FORMATS = {

@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+
 from peer import Case, Contender, cpu_contender, random_int_weight, verify
 
 ACCURACY_LEVELS = {"exact": 1, "fast": 4}  # f32 and int8 arithmetic.

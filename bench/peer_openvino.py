@@ -3,6 +3,7 @@
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
+
 from peer import Case, Contender, cpu_contender, random_int_weight, verify
 
 

@@ -3,6 +3,7 @@
 import functools
 
 import torch
+
 from gpu_timing import Layer, copies_for, graph_contender
 from peer import Case, Contender, Floats, random_int_weight
 

@@ -63,8 +63,12 @@ void print_summary(const QuantizeReport& report, const QuantizeArguments& argume
 }
 
 void print_report(const QuantizeReport& report, const QuantizeArguments& arguments) {
-  if (!arguments.json) return print_summary(report, arguments);
+  if (!arguments.json) {
+    print_summary(report, arguments);
+    return;
+  }
   std::vector<Record> layers;
+  layers.reserve(report.layers.size());
   for (const auto& [name, format, note] : report.layers) {
     layers.push_back(
         {{"name", name}, {"format", format ? Value(format->name()) : Value()}, {"note", note}});

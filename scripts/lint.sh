@@ -32,20 +32,13 @@ check clang-format each "${native[@]}" -- clang-format-22 --dry-run --Werror
 check shellcheck each '*.sh' .ci/run -- shellcheck
 check 'ruff format' ruff format --quiet --check
 check 'ruff check' ruff check --quiet
-check mypy mypy --no-error-summary
+check 'mypy, the package' mypy --no-error-summary
+# The peers are not installed here.
+check 'mypy, the tools' mypy --no-error-summary --ignore-missing-imports bench scripts
 
 cmake -S . -B build-lint -G Ninja --log-level=WARNING -DNYBBLE_CUDA=ON \
   -DCMAKE_CUDA_ARCHITECTURES=90a -DCMAKE_BUILD_TYPE=Debug \
-  -DNYBBLE_BUILD_PYTHON=ON "-DPython_EXECUTABLE=$PWD/.venv/bin/python" > /dev/null
-tidy=(-n 1 -P "$jobs" clang-tidy-22 --quiet)
-check 'clang-tidy, C and C++' each '*.c' '*.cpp' -- "${tidy[@]}" -p build-lint
-
-# Clang cannot read nvcc's flags, so CUDA gets its own. The device side's pass sees host code too.
-cuda=$(dirname "$(dirname "$(realpath "$(command -v nvcc)")")")
-printf '%s\n' -xcuda -std=c++20 "--cuda-path=$cuda" --cuda-device-only --cuda-gpu-arch=sm_90a \
-  -nocudalib -Xclang -target-sdk-version=13.0 -Wno-unknown-cuda-version \
-  "-isystem$cuda/include/cccl" "-I$PWD/"{include,src,build-lint/src,cli,tests} \
-  > build-lint/CMakeFiles/compile_flags.txt
-check 'clang-tidy, CUDA' each '*.cu' -- "${tidy[@]}" -p build-lint/CMakeFiles
+  -DNYBBLE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(command -v python3)" > /dev/null
+check clang-tidy each '*.c' '*.cpp' '*.cu' -- python3 scripts/tidy.py build-lint "$jobs"
 
 exit "$status"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what this machine lacks for the named jobs: build, test, cuda, lint, ci.
+# Installs what this machine lacks for the named jobs: build, cuda, test, lint, python, ci.
 # System packages come from apt. What the system has too old, or not at all, comes from PyPI and
 # goes into .venv, which the Makefile puts on the PATH. With nothing lacking it uses neither the
 # network nor root.
@@ -50,6 +50,7 @@ pip_install() {
   fi
   echo "nybble: installing into .venv: $*"
   .venv/bin/pip install --quiet --disable-pip-version-check "$@"
+  hash -r
 }
 
 set_up_build() {
@@ -65,9 +66,17 @@ set_up_build() {
 
 set_up_test() {
   has_header gmock/gmock.h || apt_install libgtest-dev libgmock-dev
-  has python3-config || apt_install python3-dev
-  .venv/bin/python -c 'import ml_dtypes, nanobind, pytest' 2> /dev/null ||
+  has python3 || apt_install python3
+}
+
+# For building and testing the Python package.
+set_up_python() {
+  has_header "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ||
+    apt_install python3-dev
+  if ! python3 -c 'import ml_dtypes, pytest' 2> /dev/null ||
+    ! at_least 3.1 python3 -m nanobind --version; then
     pip_install 'nanobind>=3.1,<4' numpy ml_dtypes pytest
+  fi
 }
 
 set_up_cuda() {
@@ -87,6 +96,8 @@ set_up_lint() {
   local packages=()
   has git || packages+=(git)
   has shellcheck || packages+=(shellcheck)
+  # Arm's kernels are checked against Arm's headers.
+  [[ $HOSTTYPE == aarch64 ]] || has aarch64-linux-gnu-g++ || packages+=(g++-aarch64-linux-gnu)
   apt_install "${packages[@]}"
   if ! has clang-tidy-22 || ! has clang-format-22; then
     if ! apt_install clang-format-22 clang-tidy-22 libomp-22-dev; then
@@ -100,4 +111,5 @@ set_up_lint() {
 
 set_up_ci() { has ccache || apt_install ccache; }
 
+# `python` must come last: an earlier job may create the .venv that it then has to fill.
 for job in "$@"; do "set_up_$job"; done
