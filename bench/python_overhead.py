@@ -19,7 +19,7 @@ import nybble
 N, K, FORMAT = 16, 32, "int4-g32"
 F32 = 0
 CALLS = 100  # Few enough not to fill a GPU's queue.
-ROUNDS = 300
+ROUNDS = 2000
 
 
 class Matrix(ctypes.Structure):

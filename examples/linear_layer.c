@@ -4,8 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define N 3
-#define K 32
+enum { N = 3, K = 32 }; /* NOLINT(readability-identifier-naming): C spells constants so. */
 
 static void check(nybble_status status) {
   if (status == NYBBLE_OK) return;

@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(nybble_python NB_DOMAIN nybble NB_SUPPRESS_WARNINGS
+nanobind_add_module(nybble_python NOMINSIZE NB_DOMAIN nybble NB_SUPPRESS_WARNINGS
   binding/array.cpp binding/matmul.cpp binding/module.cpp binding/weights.cpp)
 target_link_libraries(nybble_python PRIVATE nybble::nybble)
 # nanobind's own sources are not ours to keep free of warnings.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <numeric>
 #include <string_view>
 #include <vector>
@@ -66,12 +67,24 @@ nb::dlpack::dtype numpy_dtype(nb::handle array, const ArrayInterface& interface)
   return found != kElements.end() ? found->dlpack : nb::dlpack::dtype{};
 }
 
-const ExchangeApi* exchange_api(nb::handle object) {
-  const nb::object capsule = nb::getattr(object.type(), "__dlpack_c_exchange_api__", nb::none());
+const ExchangeApi* exchange_api(nb::handle type) {
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), ExchangeApi::kCapsuleName) == 0) return nullptr;
   const auto* api =
       static_cast<ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), ExchangeApi::kCapsuleName));
   return api->major_version == nb::dlpack::major_version && api->view != nullptr ? api : nullptr;
+}
+
+/// Looked up once for each type, which is then kept alive. The GIL guards the table.
+const ArrayType& array_type(nb::handle type) {
+  static std::map<const PyObject*, ArrayType> known;
+  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
+  const auto method = [&](const char* name) {
+    return nb::hasattr(type, name) ? nb::getattr(type, name).release() : nb::handle();
+  };
+  const ArrayType described = {PyObject_IsSubclass(type.ptr(), hooks().ndarray.ptr()) == 1,
+                               exchange_api(type), method("new_empty"), method("is_neg")};
+  return known[type.inc_ref().ptr()] = described;
 }
 
 std::optional<Device> device_of(nb::dlpack::device device) {
@@ -113,21 +126,20 @@ const Hooks& hooks() {
   static const Hooks functions = [] {
     const nb::module_ module = nb::module_::import_("nybble._arrays");
     const auto find = [&](const char* name) { return nb::getattr(module, name).release(); };
-    return Hooks{find("ndarray"), find("empty"), find("adopt"), find("contiguous"),
-                 find("capsule")};
+    return Hooks{find("ndarray"), find("numpy_dtype"), find("torch_dtype"),
+                 find("adopt"),   find("contiguous"),  find("capsule")};
   }();
   return functions;
 }
 
 Array::Array(nb::handle object, const char* name, Access access)
-    : object_(nb::borrow(object)), name_(name), access_(access) {
-  if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(hooks().ndarray.ptr()))) {
+    : object_(nb::borrow(object)), name_(name), access_(access), kind_(&array_type(object.type())) {
+  if (kind_->is_numpy) {
     read_numpy();
     return;
   }
-  exchange_ = exchange_api(object);
   try {
-    exchange_ != nullptr ? read_exchanged() : read_capsule();
+    kind_->exchange != nullptr ? read_exchanged() : read_capsule();
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     const std::string reason = nb::str(error.value()).c_str();
@@ -155,11 +167,10 @@ void Array::read_numpy() {
 
 void Array::read_exchanged() {
   nb::dlpack::dltensor tensor;
-  if (exchange_->view(object_.ptr(), &tensor) != 0) throw nb::python_error();
+  if (kind_->exchange->view(object_.ptr(), &tensor) != 0) throw nb::python_error();
   describe(tensor);
   // torch may negate a tensor by a flag alone, which DLPack does not carry.
-  const nb::object is_negated = nb::getattr(object_, "is_neg", nb::none());
-  needs_copy_ = !is_negated.is_none() && is_negated().is(nb::bool_(true));
+  needs_copy_ = access_ != Access::fresh && kind_->is_neg && nb::cast<bool>(kind_->is_neg(object_));
 }
 
 void Array::read_capsule() {
@@ -275,17 +286,31 @@ std::span<std::byte> Array::bytes() {
   return {static_cast<std::byte*>(data_), static_cast<std::size_t>(size() * size_of(type_))};
 }
 
+nb::object Array::new_like(Shape shape, ElementType type) const {
+  if (kind_->is_numpy) {
+    return hooks().ndarray(tuple_of(shape), type == type_ ? nb::getattr(object_, "dtype")
+                                                          : hooks().numpy_dtype(python_name(type)));
+  }
+  if (!kind_->new_empty) return nb::none();
+  // torch parses separate extents a microsecond sooner than a tuple.
+  const nb::tuple extents = tuple_of(shape);
+  if (type == type_) return kind_->new_empty(object_, *extents);
+  return kind_->new_empty(object_, *extents,
+                          nb::arg("dtype") = hooks().torch_dtype(python_name(type)));
+}
+
 Context Array::context() const {
   Context context;
-  if (device_ != Device{} && exchange_ != nullptr &&
-      exchange_->current_stream(nb::device::cuda::value, device_.index, &context.stream) != 0) {
+  if (device_ != Device{} && kind_->exchange != nullptr &&
+      kind_->exchange->current_stream(nb::device::cuda::value, device_.index, &context.stream) !=
+          0) {
     throw nb::python_error();
   }
   return context;
 }
 
 std::shared_ptr<std::byte> Array::scratch(std::size_t size) const {
-  if (exchange_ == nullptr) return nullptr;
+  if (kind_->exchange == nullptr) return nullptr;
   auto length = static_cast<std::int64_t>(size);
   nb::dlpack::dltensor like = {nullptr, dlpack_device(device_), 1,
                                element_of(ElementType::u8).dlpack, &length};
@@ -294,7 +319,7 @@ std::shared_ptr<std::byte> Array::scratch(std::size_t size) const {
   const auto report = [](void* text, const char* /*kind*/, const char* message) {
     *static_cast<std::string*>(text) = message;
   };
-  if (exchange_->allocate(&like, &managed, &reason, report) != 0) {
+  if (kind_->exchange->allocate(&like, &managed, &reason, report) != 0) {
     throw Error(ErrorKind::out_of_memory, "cannot allocate a workspace: " + reason);
   }
   return {static_cast<std::byte*>(managed->tensor.data) + managed->tensor.byte_offset,

@@ -30,17 +30,25 @@ const char* python_name(ElementType type);
 
 /// The functions of `nybble._arrays`, which know the ways of each array library.
 struct Hooks {
-  nb::handle ndarray, empty, adopt, contiguous, capsule;
+  nb::handle ndarray, numpy_dtype, torch_dtype, adopt, contiguous, capsule;
 };
 const Hooks& hooks();
 
 struct ExchangeApi;
 
+/// What a type of array offers. What it lacks is null.
+struct ArrayType {
+  bool is_numpy = false;
+  const ExchangeApi* exchange = nullptr;
+  nb::handle new_empty, is_neg;  ///< torch's methods.
+};
+
 /// A NumPy, torch or other DLPack array, seen without copying and kept alive.
 class Array {
  public:
   static constexpr int kMaxRank = 16;
-  enum class Access : std::uint8_t { read, write };
+  /// `fresh` is `write` to an array just made for the purpose, which needs fewer checks.
+  enum class Access : std::uint8_t { read, write, fresh };
 
   /// `name` is the argument's, for errors.
   Array(nb::handle object, const char* name, Access access = Access::read);
@@ -59,10 +67,15 @@ class Array {
   [[nodiscard]] MutableMatrixView matrix();
   [[nodiscard]] std::span<std::byte> bytes();
 
+  /// An unwritten array of its library on its device, or None where we could not fill one.
+  [[nodiscard]] nb::object new_like(Shape shape, ElementType type) const;
+
   /// The stream that the array's library is using, if it says, and otherwise the default stream.
   [[nodiscard]] Context context() const;
   /// True if its library's later work on the array comes after ours on `context()`.
-  [[nodiscard]] bool is_ordered() const { return device_ == Device{} || exchange_ != nullptr; }
+  [[nodiscard]] bool is_ordered() const {
+    return device_ == Device{} || kind_->exchange != nullptr;
+  }
   /// Memory from its library's allocator, or null. Freeing it is ordered on `context()`.
   [[nodiscard]] std::shared_ptr<std::byte> scratch(std::size_t size) const;
 
@@ -77,7 +90,7 @@ class Array {
   nb::object object_;
   const char* name_;
   Access access_;
-  const ExchangeApi* exchange_ = nullptr;
+  const ArrayType* kind_;
   nb::ndarray<nb::ro> imported_;
 
   void* data_ = nullptr;

@@ -90,13 +90,14 @@ class Call {
   /// `x` is the caller's array, whose kind the result takes. `dtype` is a name or None.
   nb::object run(nb::handle x, nb::handle out, nb::handle dtype) {
     const Shape shape = shape_ending_in(epilogue().gated ? b_.rows() / 2 : b_.rows());
-    nb::object y = out.is_none() ? hooks().empty(x, tuple_of(shape), dtype) : nb::borrow(out);
+    const ElementType type = type_named(dtype);
+    nb::object y = out.is_none() ? x_.new_like(shape, type) : nb::borrow(out);
     const bool foreign = y.is_none();
-    if (foreign) y = new_dlpack_array(b_.device(), type_named(dtype), shape);
-    Array d(y, "out", Array::Access::write);
+    if (foreign) y = new_dlpack_array(b_.device(), type, shape);
+    Array d(y, "out", out.is_none() ? Array::Access::fresh : Array::Access::write);
     d.expect_device(b_.device());
     d.expect_shape(shape);
-    if (!dtype.is_none() && d.type() != type_named(dtype)) {
+    if (!dtype.is_none() && d.type() != type) {
       refuse(std::string("out holds ") + python_name(d.type()) + ", but out_dtype is " +
              nb::str(dtype).c_str());
     }

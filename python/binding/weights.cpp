@@ -20,7 +20,7 @@ using Expert = std::optional<std::int64_t>;
 template <class Fill>
 nb::object new_floats(Shape shape, const Fill& fill) {
   nb::object array = hooks().ndarray(tuple_of(shape), "float32");
-  const MutableMatrixView view = Array(array, "the result", Array::Access::write).matrix();
+  const MutableMatrixView view = Array(array, "the result", Array::Access::fresh).matrix();
   without_gil([&] { fill(view); });
   return array;
 }

@@ -48,15 +48,9 @@ def refuse_autograd() -> None:
         )
 
 
-def empty(x: Any, shape: tuple[int, ...], dtype: str | None) -> Any:
-    """The result of a product with `x`, from its own library, or None where we cannot fill one."""
-    if isinstance(x, ndarray):
-        return np.empty(shape, x.dtype if dtype is None else numpy_dtype(dtype))
-    if not is_torch(x):
-        return None
-    if dtype is None:
-        return x.new_empty(shape)
-    return x.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+@cache
+def torch_dtype(name: str) -> Any:
+    return getattr(sys.modules["torch"], name)
 
 
 def adopt(x: Any, result: Any) -> Any:

@@ -68,14 +68,14 @@ TEST(Shapes, RowsOnEitherSideOfTileEdges) {
 }
 
 TEST(Shapes, ColumnsOnEitherSideOfTileEdges) {
-  for (const std::int64_t n : {1, 2, 15, 16, 17, 63, 64, 65, 128, 129, 256, 257}) {
-    expect_all_pass(sweep_families({.n = n, .k = 128, .seed = std::uint64_t(n)}, {3, 40}));
+  for (const std::uint16_t n : {1, 2, 15, 16, 17, 63, 64, 65, 128, 129, 256, 257}) {
+    expect_all_pass(sweep_families({.n = n, .k = 128, .seed = n}, {3, 40}));
   }
 }
 
 TEST(Shapes, DepthsTooShortToFillAPipeline) {
-  for (const std::int64_t k : {1, 2, 7, 16, 31, 33, 64, 127, 129}) {
-    expect_all_pass(sweep_families({.n = 260, .k = k, .seed = std::uint64_t(k)}, {1, 35}));
+  for (const std::uint16_t k : {1, 2, 7, 16, 31, 33, 64, 127, 129}) {
+    expect_all_pass(sweep_families({.n = 260, .k = k, .seed = k}, {1, 35}));
   }
 }
 

@@ -1,3 +1,8 @@
+# Not built, since the test builds them as a user would. This gives editors and linters their flags.
+add_library(nybble_examples OBJECT EXCLUDE_FROM_ALL
+  ${PROJECT_SOURCE_DIR}/examples/linear_layer.c ${PROJECT_SOURCE_DIR}/examples/linear_layer.cpp)
+target_link_libraries(nybble_examples PRIVATE nybble::nybble)
+
 add_test(NAME install COMMAND ${CMAKE_COMMAND}
   -DBUILD=${PROJECT_BINARY_DIR} -DWORK=${CMAKE_CURRENT_BINARY_DIR}/work
   -DEXAMPLES=${PROJECT_SOURCE_DIR}/examples

@@ -64,7 +64,7 @@ nybble_status answer(T* result, const Compute& compute) noexcept {
 
 /// The same, in a new handle.
 template <class Handle, class Make>
-nybble_status create(Handle** result, const Make& make) noexcept {
+nybble_status create(Handle** result, const Make& make) {
   return answer(result, [&] { return new Handle{make()}; });
 }
 
@@ -77,7 +77,7 @@ Enum to_enum(std::int32_t value, Enum last, const char* name) {
 }
 
 template <class Descriptor>
-const Descriptor& sized(const Descriptor& descriptor, const char* name) {
+Descriptor sized(const Descriptor& descriptor, const char* name) {
   require(descriptor.struct_size == sizeof(Descriptor), "the struct_size of nybble_", name, " is ",
           descriptor.struct_size, "; expected ", sizeof(Descriptor), ", from nybble_default_", name,
           "()");
@@ -97,7 +97,7 @@ inline void copy_text(std::string_view text, std::span<char> to) {
 }
 
 /// A `Context` for as long as this object lives.
-class BorrowedContext final : ThreadPool {
+class BorrowedContext final : public ThreadPool {
  public:
   explicit BorrowedContext(const nybble_context* context)
       : context_(context != nullptr ? *context : nybble_context{}) {
@@ -105,7 +105,7 @@ class BorrowedContext final : ThreadPool {
   }
 
   [[nodiscard]] Context get() {
-    return {context_.stream, context_.pool != nullptr ? static_cast<ThreadPool*>(this) : nullptr};
+    return {context_.stream, context_.pool != nullptr ? this : nullptr};
   }
 
   [[nodiscard]] int concurrency() const override { return context_.pool->concurrency; }
