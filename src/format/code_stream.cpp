@@ -49,6 +49,13 @@ void with_constant_width(int bits, const Body& body) {
 
 void compress_codes(std::span<const std::uint8_t> codes, int bits, std::span<std::uint8_t> stream) {
   assert(codes.size() % 8 == 0 && stream.size() * 8 >= codes.size() * bits);
+  if (bits == 4) {  // The commonest width, in lanes that every vector unit has.
+    for (std::int64_t i = 0; i < std::ssize(codes) / 2; ++i) {
+      const auto pair = load<std::uint16_t>(codes.data(), i);
+      stream[i] = static_cast<std::uint8_t>(pair | (pair >> 4));
+    }
+    return;
+  }
   with_constant_width(bits, [codes, stream]<int kBits>(std::integral_constant<int, kBits>) {
     for (std::int64_t i = 0; i < std::ssize(codes) / 8; ++i) {
       const auto bytes = load<std::uint64_t>(codes.data(), i);

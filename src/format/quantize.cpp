@@ -27,7 +27,9 @@ void read_finite_row(MatrixView weights, std::int64_t row, std::span<float> to) 
     case DType::f16: widen<DType::f16>(from, to); break;
     case DType::bf16: widen<DType::bf16>(from, to); break;
   }
-  if (fold(to, 0, [](float sum, float x) { return sum + (0 * x); }, std::plus<>()) == 0) return;
+  int infinite = 0;
+  for (const float x : to) infinite |= std::isfinite(x) ? 0 : 1;
+  if (infinite == 0) return;
   const auto bad = std::ranges::find_if_not(to, [](float x) { return std::isfinite(x); });
   fail(ErrorKind::invalid_argument, "the weight at [", row, ",", bad - to.begin(), "] is ", *bad,
        "; expected finite weights");

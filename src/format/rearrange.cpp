@@ -131,12 +131,13 @@ void move_piece(const Piece& piece, const ColumnOrder& order, const MatrixSpec& 
   const Regrouping regrouping(order, piece.sources, spec.format.bits);
   const auto groups = regrouping.source_groups();
   parallel_for(context, piece.rows, 64, [&](std::int64_t begin, std::int64_t end) {
-    std::vector<std::uint8_t> scratch;
+    regrouping.move_codes(
+        Grid(from.codes, matrix.rows()).band(piece.first_row + begin, end - begin),
+        Grid(planes.codes, spec.rows)
+            .band(piece.to_row + (begin * piece.to_step), end - begin, piece.to_step));
     for (std::int64_t i = begin; i < end; ++i) {
       const std::int64_t row = piece.first_row + i;
       const std::int64_t to_row = piece.to_row + (i * piece.to_step);
-      regrouping.move_codes(Grid(from.codes, matrix.rows()).row(row),
-                            Grid(planes.codes, spec.rows).row(to_row), scratch);
       for (std::int64_t g = 0; g < std::ssize(groups); ++g) {
         if (groups[g] < 0) continue;
         move_group(matrix, row, groups[g], spec.format, planes, (to_row * std::ssize(groups)) + g);

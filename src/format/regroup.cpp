@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "format/code_stream.hpp"
+#include "format/nibble_squares.hpp"
 #include "support/arithmetic.hpp"
 #include "support/fail.hpp"
 #include "support/grid.hpp"
@@ -89,26 +90,60 @@ Regrouping::Regrouping(const ColumnOrder& order, const ColumnSources& sources, i
   }
 }
 
-void Regrouping::move_codes(std::span<const std::uint8_t> from, std::span<std::uint8_t> to,
-                            std::vector<std::uint8_t>& scratch) const {
-  const auto used = from.subspan(first_ * bits_ / 8, count_ * bits_ / 8);
-  if (contiguous_) {
-    std::ranges::copy(used, to.begin());
-    clear_padding(to, stored_cols_ * bits_);
-    return;
+void Regrouping::move_codes(Grid<const std::uint8_t> from, Grid<std::uint8_t> to) const {
+  const Grid used(&from(0, first_ * bits_ / 8), to.rows(), count_ * bits_ / 8, from.stride());
+  if (!contiguous_) return bits_ == 4 ? gather_nibbles(used, to) : gather_bytes(used, to);
+  for (std::int64_t i = 0; i < to.rows(); ++i) {
+    std::ranges::copy(used.row(i), to.row(i).begin());
+    clear_padding(to.row(i), stored_cols_ * bits_);
   }
-  scratch.resize(count_ + 1 + positions_.size());
-  const std::span codes = std::span(scratch).first(count_ + 1);
-  const std::span gathered = std::span(scratch).last(positions_.size());
-  expand_codes(used, bits_, codes.first(count_));
-  codes.back() = 0;
-  const std::span<const std::int32_t> positions = positions_;
-  for (std::int64_t run = 0; run < std::ssize(positions) / 8; ++run) {
-    std::uint64_t bytes = 0;
-    for (int i = 0; i < 8; ++i) bytes |= std::uint64_t{codes[positions[(8 * run) + i]]} << (8 * i);
-    store(gathered.data(), run, bytes);
+}
+
+void Regrouping::gather_bytes(Grid<const std::uint8_t> from, Grid<std::uint8_t> to) const {
+  std::vector<std::uint8_t> codes(count_ + 1);
+  std::vector<std::uint8_t> gathered(positions_.size());
+  for (std::int64_t i = 0; i < to.rows(); ++i) {
+    expand_codes(from.row(i), bits_, std::span(codes).first(count_));
+    std::ranges::transform(positions_, gathered.begin(),
+                           [of = codes.data()](std::int32_t at) { return of[at]; });
+    compress_codes(gathered, bits_, to.row(i));
   }
-  compress_codes(gathered, bits_, to);
+}
+
+/// Transposed, eight rows of a column are one word, and move at once.
+void Regrouping::gather_nibbles(Grid<const std::uint8_t> from, Grid<std::uint8_t> to) const {
+  constexpr std::int64_t kLineBytes = sizeof(NibbleSquares::Line);
+  std::vector<NibbleSquares> source(ceil_div(from.cols(), kLineBytes) + 1);  // The last stays zero.
+  const auto word_of = [&](std::int64_t col) -> const std::uint32_t* {
+    if (col == count_) return source.back().lines[0].data();
+    return &source[col / (2 * kLineBytes)].lines[col % 8][col / 8 % NibbleSquares::kCount];
+  };
+  std::vector<const std::uint32_t*> words(round_up(std::ssize(positions_), 2 * kLineBytes),
+                                          word_of(count_));
+  std::ranges::transform(positions_, words.begin(), word_of);
+
+  for (std::int64_t row = 0; row < to.rows(); row += 8) {
+    const std::int64_t rows = std::min<std::int64_t>(8, to.rows() - row);
+    for (std::int64_t at = 0; at < from.cols(); at += kLineBytes) {
+      NibbleSquares& squares = source[at / kLineBytes];
+      for (std::int64_t i = 0; i < rows; ++i) {
+        copy_mostly<kLineBytes>(squares.lines[i].data(), &from(row + i, at),
+                                std::min(kLineBytes, from.cols() - at));
+      }
+      squares.transpose();
+    }
+    NibbleSquares squares;
+    for (std::int64_t at = 0; at < to.cols(); at += kLineBytes) {
+      for (std::size_t w = 0; w < NibbleSquares::kCount; ++w) {
+        for (std::size_t j = 0; j < 8; ++j) squares.lines[j][w] = *words[(2 * at) + (8 * w) + j];
+      }
+      squares.transpose();
+      for (std::int64_t i = 0; i < rows; ++i) {
+        copy_mostly<kLineBytes>(&to(row + i, at), squares.lines[i].data(),
+                                std::min(kLineBytes, to.cols() - at));
+      }
+    }
+  }
 }
 
 }  // namespace nybble

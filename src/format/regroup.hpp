@@ -38,11 +38,13 @@ class Regrouping {
   /// For each stored group, the source's group, or -1 if it is all padding.
   [[nodiscard]] std::span<const std::int32_t> source_groups() const { return groups_; }
 
-  /// Both rows are canonical streams, and `to` is zeroed. `scratch` is reused between calls.
-  void move_codes(std::span<const std::uint8_t> from, std::span<std::uint8_t> to,
-                  std::vector<std::uint8_t>& scratch) const;
+  /// The rows of both are canonical streams, and those of `to` are zeroed.
+  void move_codes(Grid<const std::uint8_t> from, Grid<std::uint8_t> to) const;
 
  private:
+  void gather_bytes(Grid<const std::uint8_t> from, Grid<std::uint8_t> to) const;
+  void gather_nibbles(Grid<const std::uint8_t> from, Grid<std::uint8_t> to) const;
+
   int bits_;
   std::int64_t stored_cols_;
   std::int64_t first_ = 0;  ///< The source's codes in use, in whole runs of 8.

@@ -19,6 +19,14 @@ class Grid {
 
   [[nodiscard]] constexpr std::int64_t rows() const { return rows_; }
   [[nodiscard]] constexpr std::int64_t cols() const { return cols_; }
+  [[nodiscard]] constexpr std::int64_t stride() const { return stride_; }
+
+  /// `count` rows, from `first` on and `step` apart.
+  [[nodiscard]] constexpr Grid band(std::int64_t first, std::int64_t count,
+                                    std::int64_t step = 1) const {
+    assert(first >= 0 && first + ((count - 1) * step) < rows_);
+    return {data_ + (first * stride_), count, cols_, stride_ * step};
+  }
 
   constexpr T& operator()(std::int64_t row, std::int64_t col) const {
     assert(row >= 0 && row < rows_ && col >= 0 && col < cols_);
@@ -47,6 +55,16 @@ T load(const void* array, std::int64_t index = 0) {
 template <class T>
 void store(void* array, std::int64_t index, T value) {
   std::memcpy(static_cast<std::byte*>(array) + (index * sizeof(T)), &value, sizeof(T));
+}
+
+/// Copies `size` bytes, which are usually `kUsual`: those few then move without a call.
+template <std::size_t kUsual>
+void copy_mostly(void* to, const void* from, std::size_t size) {
+  if (size == kUsual) {
+    std::memcpy(to, from, kUsual);
+  } else {
+    std::memcpy(to, from, size);
+  }
 }
 
 }  // namespace nybble

@@ -6,11 +6,22 @@
 
 #include "format/element.hpp"
 #include "format/import/source.hpp"
+#include "format/nibble_squares.hpp"
 #include "support/arithmetic.hpp"
 #include "support/fail.hpp"
 
 namespace nybble {
 namespace {
+
+/// Rows of these tensors lie pages apart, where the processor does not read ahead by itself.
+constexpr std::int64_t kLinesAhead = 32;
+
+void prefetch([[maybe_unused]] const std::uint8_t* bytes, [[maybe_unused]] std::int64_t size) {
+#ifdef __GNUC__
+  for (std::int64_t i = 0; i < size; i += 64) __builtin_prefetch(bytes + i, 0, 2);
+  __builtin_prefetch(bytes + size - 1, 0, 2);
+#endif
+}
 
 /// A cache line of each row of a band. Going through it keeps both sides' lines whole.
 template <class Word>
@@ -26,12 +37,8 @@ void transpose(std::int64_t words, Grid<std::uint8_t> to, const Read& read) {
     for (std::int64_t n = 0; n < to.rows(); ++n) {
       std::array<Word, std::tuple_size_v<Tile<Word>>> line{};
       for (std::size_t i = 0; i < line.size(); ++i) line[i] = tile[i][n];
-      std::uint8_t* at = &to(n, first * std::int64_t{sizeof(Word)});
-      if (count == std::ssize(line)) {
-        store(at, 0, line);
-      } else {
-        std::memcpy(at, line.data(), count * sizeof(Word));
-      }
+      copy_mostly<sizeof(line)>(&to(n, first * std::int64_t{sizeof(Word)}), line.data(),
+                                count * sizeof(Word));
     }
   }
 }
@@ -41,8 +48,10 @@ RowReader columns_of_words(const Tensor& tensor) {
   return
       [from = Grid(tensor.bytes(), tensor.rows())](std::int64_t first_row, Grid<std::uint8_t> to) {
         transpose<Word>(from.rows(), to, [&](std::int64_t i, std::array<Word, kBandRows>& line) {
-          std::memcpy(line.data(), &from(i, first_row * std::int64_t{sizeof(Word)}),
-                      to.rows() * sizeof(Word));
+          const std::int64_t start = first_row * std::int64_t{sizeof(Word)};
+          const std::int64_t size = to.rows() * std::int64_t{sizeof(Word)};
+          prefetch(&from(std::min(i + (kLinesAhead / 4), from.rows() - 1), start), size);
+          std::memcpy(line.data(), &from(i, start), size);
         });
       };
 }
@@ -59,33 +68,18 @@ RowReader columns_of(const Tensor& tensor) {
 /// The nibble of an AWQ word that holds each of its eight columns.
 constexpr std::array<int, 8> kAwqNibble = {0, 4, 1, 5, 2, 6, 3, 7};
 
-/// Eight rows of a band's AWQ words: as many 8 x 8 squares of nibbles, side by side.
-using Squares = std::array<std::array<std::uint32_t, kBandRows / 8>, 8>;
-
-/// Swaps the off-diagonal quarters of each square of side 2 * kSide.
-template <int kSide, std::uint32_t kMask>
-void swap_quarters(Squares& squares) {
-  for (int k = 0; k < 8; ++k) {
-    if ((k & kSide) != 0) continue;
-    for (std::size_t w = 0; w < squares[k].size(); ++w) {
-      const std::uint32_t change = ((squares[k][w] >> (4 * kSide)) ^ squares[k + kSide][w]) & kMask;
-      squares[k][w] ^= change << (4 * kSide);
-      squares[k + kSide][w] ^= change;
-    }
-  }
-}
-
 void read_awq_codes(Grid<const std::uint8_t> from, std::int64_t first_row, Grid<std::uint8_t> to) {
+  static_assert(kBandRows == 8 * NibbleSquares::kCount);
+  NibbleSquares squares;
   const auto read = [&](std::int64_t i, std::array<std::uint32_t, kBandRows>& line) {
-    Squares squares{};
     for (std::int64_t k = 8 * i; k < std::min((8 * i) + 8, from.rows()); ++k) {
-      std::memcpy(squares[k % 8].data(), &from(k, first_row / 2), to.rows() / 2);
+      prefetch(&from(std::min(k + kLinesAhead, from.rows() - 1), first_row / 2), to.rows() / 2);
+      copy_mostly<kBandRows / 2>(squares.lines[k % 8].data(), &from(k, first_row / 2),
+                                 to.rows() / 2);
     }
-    swap_quarters<4, 0x0000FFFF>(squares);
-    swap_quarters<2, 0x00FF00FF>(squares);
-    swap_quarters<1, 0x0F0F0F0F>(squares);
-    for (std::size_t w = 0; w < line.size() / 8; ++w) {
-      for (std::size_t j = 0; j < 8; ++j) line[(8 * w) + j] = squares[kAwqNibble[j]][w];
+    squares.transpose();
+    for (std::size_t w = 0; w < NibbleSquares::kCount; ++w) {
+      for (std::size_t j = 0; j < 8; ++j) line[(8 * w) + j] = squares.lines[kAwqNibble[j]][w];
     }
   };
   transpose<std::uint32_t>(ceil_div(from.rows(), 8), to, read);

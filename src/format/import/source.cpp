@@ -24,8 +24,7 @@ struct Band {
 
 Band band_of(const MutablePlanes& planes, std::int64_t rows, std::int64_t begin, std::int64_t end) {
   const auto cut = [=](std::span<std::uint8_t> plane) {
-    const std::int64_t stride = std::ssize(plane) / rows;
-    return Grid(plane.subspan(begin * stride, (end - begin) * stride), end - begin);
+    return Grid(plane, rows).band(begin, end - begin);
   };
   return {cut(planes.codes), cut(planes.scales), cut(planes.offsets)};
 }
@@ -49,10 +48,9 @@ void read_regrouped(const Source& source, const Regrouping& regrouping, std::int
   const Band from{{codes, rows}, {scales, rows}, {offsets, rows}};
   read_band(source, first_row, from);
 
-  std::vector<std::uint8_t> scratch;
+  regrouping.move_codes({codes, rows}, to.codes);
   const auto groups = regrouping.source_groups();
   for (std::int64_t i = 0; i < rows; ++i) {
-    regrouping.move_codes(from.codes.row(i), to.codes.row(i), scratch);
     for (std::int64_t g = 0; g < std::ssize(groups); ++g) {
       copy_element(from.scales.row(i), groups[g], to.scales.row(i), g, format.scale_bytes());
       copy_element(from.offsets.row(i), groups[g], to.offsets.row(i), g, format.offset_bytes());
