@@ -28,7 +28,7 @@ class LayerReader {
   /// False if the module turns out to hold no matrix.
   bool read() {
     if (has("bias")) layer_.bias = part("bias");
-    if (has("blocks") && has("scales")) {
+    if (has("blocks") && find("blocks")->tensor.type() == ElementType::u8) {
       read_mxfp4_experts();
     } else if (has("qweight") || has("qzeros")) {
       read_gptq_or_awq();
