@@ -28,7 +28,7 @@ ctest = ctest --test-dir $(folder) --output-on-failure --no-tests=error
 # $(call configure,tests ON or OFF,Python package ON or OFF)
 configure = cmake --preset $(PRESET) --log-level=WARNING -DNYBBLE_CUDA=$(CUDA) \
             -DNYBBLE_BUILD_TESTS=$(1) -DNYBBLE_BUILD_PYTHON=$(2) \
-            -DPython_EXECUTABLE="$$(command -v python3)" $(OPTIONS) > /dev/null
+            $(if $(filter ON,$(2)),-DPython_EXECUTABLE="$$(command -v python3)") $(OPTIONS) > /dev/null
 
 .PHONY: build demo test test-gpu build-tests lint format clean
 
