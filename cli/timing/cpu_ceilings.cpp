@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <string>
 #include <vector>
+
+#include "timing/stopwatch.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -13,11 +16,19 @@ constexpr std::int64_t kProbeBytes = std::int64_t{384} << 20;
 constexpr std::int64_t kPieceBytes = std::int64_t{2} << 20;
 constexpr std::int64_t kLineBytes = 64;
 
-/// Calls `body(piece)` on nybble's threads, which take pieces as they finish, as its kernels do.
+/// Calls `body(piece)` on nybble's threads, which take pieces as they finish. Returns the
+/// microseconds until the last piece was done: on a busy machine, joining threads can take longer.
 template <class Body>
-void for_each_piece(std::int64_t pieces, const Body& body) {
+double run_pieces(std::int64_t pieces, const Body& body) {
+  const Stopwatch watch;
+  std::atomic<std::int64_t> left = pieces;
+  double time = 0;
 #pragma omp parallel for num_threads(num_threads()) schedule(dynamic)
-  for (std::int64_t piece = 0; piece < pieces; ++piece) body(piece);
+  for (std::int64_t piece = 0; piece < pieces; ++piece) {
+    body(piece);
+    if (--left == 0) time = watch.microseconds();
+  }
+  return time;
 }
 
 /// One load brings in a whole cache line, so no vector instruction could read faster.
@@ -136,8 +147,7 @@ std::vector<PeakLoop> vector_loops() { return {}; }
 double operations_per_microsecond(const PeakLoop& loop) {
   constexpr std::int64_t kSteps = 4096;
   const std::int64_t pieces = std::int64_t{128} * num_threads();
-  const double time =
-      microseconds_for([&] { for_each_piece(pieces, [&](std::int64_t) { loop.run(kSteps); }); });
+  const double time = run_pieces(pieces, [&](std::int64_t) { loop.run(kSteps); });
   return 2.0 * loop.multiply_adds * kSteps * static_cast<double>(pieces) / time;
 }
 
@@ -145,7 +155,7 @@ double operations_per_microsecond(const PeakLoop& loop) {
 
 BandwidthProbe::BandwidthProbe() : memory_(Device{}, kProbeBytes) {
   // Pages that were never written all read from the same page of zeros.
-  for_each_piece(kProbeBytes / kPieceBytes, [&](std::int64_t piece) {
+  run_pieces(kProbeBytes / kPieceBytes, [&](std::int64_t piece) {
     std::memset(static_cast<char*>(memory_.data()) + piece * kPieceBytes, 1, kPieceBytes);
   });
   double best = 0;
@@ -158,10 +168,8 @@ BandwidthProbe::BandwidthProbe() : memory_(Device{}, kProbeBytes) {
 
 double BandwidthProbe::measure(int streams) const {
   const auto* bytes = static_cast<const char*>(memory_.data());
-  return kProbeBytes / microseconds_for([&] {
-           for_each_piece(kProbeBytes / kPieceBytes, [&](std::int64_t piece) {
-             touch_lines(bytes + piece * kPieceBytes, streams);
-           });
+  return kProbeBytes / run_pieces(kProbeBytes / kPieceBytes, [&](std::int64_t piece) {
+           touch_lines(bytes + piece * kPieceBytes, streams);
          });
 }
 

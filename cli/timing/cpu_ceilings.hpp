@@ -2,21 +2,12 @@
 
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <string_view>
 
 #include "nybble/device.hpp"
 
 namespace nybble::cli {
-
-template <class Work>
-double microseconds_for(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
-      .count();
-}
 
 /// Streams through more memory than the caches hold.
 class BandwidthProbe {

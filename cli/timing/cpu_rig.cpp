@@ -2,6 +2,7 @@
 
 #include "timing/cpu_ceilings.hpp"
 #include "timing/rig.hpp"
+#include "timing/stopwatch.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -16,11 +17,13 @@ class CpuRig final : public Rig {
       };
       // The ceilings, measured in between, leave even code and activations cold. A call that is
       // short enough to feel that is not counted.
-      double time = microseconds_for(run);
-      if (time > kSampleMicroseconds) return time;
+      const Stopwatch first;
+      run();
+      if (first.microseconds() > kSampleMicroseconds) return first.microseconds();
+      const Stopwatch rest;
       int calls = 0;
-      for (time = 0; time < kSampleMicroseconds; ++calls) time += microseconds_for(run);
-      return time / calls;
+      for (; calls == 0 || rest.microseconds() < kSampleMicroseconds; ++calls) run();
+      return rest.microseconds() / calls;
     };
   }
 

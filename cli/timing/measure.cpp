@@ -4,8 +4,8 @@
 #include <array>
 #include <utility>
 
-#include "timing/cpu_ceilings.hpp"
 #include "timing/device_matrix.hpp"
+#include "timing/stopwatch.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -52,14 +52,12 @@ std::array<std::optional<double>, kCount> medians(const std::array<Trial, kCount
                                                   const Method& method) {
   constexpr int kLeastSamples = 3;
   std::array<std::vector<double>, kCount> samples;
-  double milliseconds = 0;
+  const Stopwatch watch;
   for (int round = 0; round < method.samples; ++round) {
-    if (round >= kLeastSamples && milliseconds > method.milliseconds) break;
-    milliseconds += 1e-3 * microseconds_for([&] {
-                      for (std::size_t i = 0; i < kCount; ++i) {
-                        if (trials[i]) samples[i].push_back(trials[i]());
-                      }
-                    });
+    if (round >= kLeastSamples && watch.microseconds() > 1e3 * method.milliseconds) break;
+    for (std::size_t i = 0; i < kCount; ++i) {
+      if (trials[i]) samples[i].push_back(trials[i]());
+    }
   }
   std::array<std::optional<double>, kCount> result;
   std::ranges::transform(samples, result.begin(), [](std::vector<double>& values) {
