@@ -131,24 +131,24 @@ class Pass {
 
   [[nodiscard]] Slab slab_at(Place place, Place next) const {
     const PackedLayout& packed = weights_.layout;
-    const auto first_tile = [&](Place at) { return at.slab * (loop_.slab_cols / kRunSlots); };
-    const auto codes_at = [&](Place at) {
-      return packed.tile_at(at.strip * kStripPanels, first_tile(at));
-    };
-    const auto records_at = [&](Place at) {
-      return packed.records_at(at.strip * kStripPanels) +
-             packed.record.record_at(at.slab * loop_.slab_cols / packed.group_cols);
-    };
     const Range cols = piece(place.slab, loop_.slab_cols, packed.padded_cols());
-    Slab slab = {.panels = {},
-                 .codes = {},
-                 .first_col = cols.begin,
-                 .chunks = cols.size() / kChunkCols,
-                 .codes_ahead = codes_at(next) - codes_at(place),
-                 .records_ahead = records_at(next) - records_at(place)};
+    const std::int64_t next_col = next.slab * loop_.slab_cols;
+    const std::int64_t panels_ahead = (next.strip - place.strip) * kStripPanels;
+
+    Slab slab;
+    slab.first_group = cols.begin / packed.group_cols;
+    slab.first_group_cols = packed.group_cols - (cols.begin % packed.group_cols);
+    slab.chunks = cols.size() / kChunkCols;
+    slab.steps = ceil_div(cols.size(), weights_.step_cols);
+    slab.codes_ahead =
+        ((panels_ahead * packed.tiles) + ((next_col - cols.begin) / kRunSlots)) * packed.tile_bytes;
+    slab.records_ahead = (panels_ahead * packed.panel_record_bytes) +
+                         packed.record.record_at(next_col / packed.group_cols);
     for (int p = 0; p < kStripPanels; ++p) {
-      slab.panels[p] = std::min((place.strip * kStripPanels) + p, packed.panels - 1);
-      slab.codes[p] = weights_.data + packed.tile_at(slab.panels[p], first_tile(place));
+      const std::int64_t panel = std::min((place.strip * kStripPanels) + p, packed.panels - 1);
+      slab.panels[p] = panel;
+      slab.codes[p] = weights_.data + packed.tile_at(panel, cols.begin / kRunSlots);
+      slab.records[p] = weights_.data + packed.records_at(panel);
     }
     return slab;
   }

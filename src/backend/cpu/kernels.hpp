@@ -28,7 +28,9 @@ struct Weights {
 
   const std::byte* data;
   PackedLayout layout;
-  int step_cols;
+  int step_cols;   ///< A power of two.
+  bool has_zeros;  ///< Whether each group has its own.
+  bool has_biases;
   /// V(q) for 4-bit codes.
   alignas(kCacheLine) std::array<float, kCodeTableSize> values{};
   /// A 4-bit table of integers as unsigned bytes: V(q) = (bytes[q] - zero) * unit.
@@ -38,21 +40,18 @@ struct Weights {
   int zero = 0;
 
   [[nodiscard]] const Format& format() const { return layout.spec.format; }
-  [[nodiscard]] bool has_zeros() const {
-    return format().offset == Offset::zero_point || format().offset == Offset::float_zero;
-  }
-  [[nodiscard]] bool has_biases() const {
-    return format().offset != Offset::none && format().offset != Offset::zero_point;
-  }
 };
 
 struct Slab {
   /// A strip that overhangs B repeats the last panel.
   std::array<std::int64_t, kStripPanels> panels;
   std::array<const std::byte*, kStripPanels> codes;
-  std::int64_t first_col;
-  int chunks;  ///< Even.
-  /// Bytes from this slab's codes and records to those of a later one, which are prefetched.
+  std::array<const std::byte*, kStripPanels> records;  ///< Of the whole panel.
+  std::int64_t first_group;
+  std::int64_t first_group_cols;  ///< From the slab's start to that group's end.
+  unsigned chunks;                ///< Even.
+  unsigned steps;                 ///< The last may be short.
+  /// Bytes from `codes` and `records` to what the next slab reads, which is prefetched.
   std::ptrdiff_t codes_ahead;
   std::ptrdiff_t records_ahead;
 };

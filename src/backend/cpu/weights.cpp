@@ -15,7 +15,9 @@ constexpr std::array<float, kCodeTableSize> kE2M1Values = {0,  0.5F,  1,  1.5F, 
 Weights::Weights(const PackedMatrix& matrix, int lanes)
     : data(matrix.data()),
       layout(matrix.spec(), CpuTileMap(lanes, matrix.spec().format.bits).shape()),
-      step_cols(std::gcd(format().group, kMaxStepCols)) {
+      step_cols(std::gcd(format().group, kMaxStepCols)),
+      has_zeros(format().offset == Offset::zero_point || format().offset == Offset::float_zero),
+      has_biases(format().offset != Offset::none && format().offset != Offset::zero_point) {
   if (format().has_code_table())
     std::memcpy(values.data(), data + layout.code_table, sizeof values);
   switch (format().code) {

@@ -19,7 +19,7 @@ struct alignas(kCacheLine) PlainRow {
   float lanes[kCols / Math::kLaneCols];
 };
 
-/// [column / kLaneCols][panel]
+/// A lane's worth of columns, for each panel.
 using DecodedColumn = F32[kStripPanels];
 
 template <class Math, class Decoder>
@@ -29,15 +29,16 @@ template <class Math, class Decoder>
   constexpr int kChunkLanes = kChunkCols / Math::kLaneCols;
   const unsigned chunks = slab.chunks;
   const int step_shift = __builtin_ctz(weights.step_cols / kChunkCols);
-  const bool has_biases = weights.has_biases();
+  const bool has_biases = weights.has_biases;
   for (unsigned chunk = 0; chunk < chunks; ++chunk, decoded += kChunkLanes) {
     const StepTerms& step = terms[chunk >> step_shift];
     for (int p = 0; p < kStripPanels; ++p) {
       const Chunk codes = {slab.codes[p], chunk};
+      const F32 zero = zero_of(weights, step, p);
       const F32 bias = has_biases ? step.bias[p] : F32{};
       F32 columns[kChunkCols];
       unroll<kChunkCols>([&](int k) {
-        F32 value = decoder.value(codes, k, step.zero[p]);
+        F32 value = decoder.value(codes, k, zero);
         if constexpr (Decoder::kUnit != 1) value *= Decoder::kUnit;
         columns[k] = mul_add(value, step.scale[p], bias);
       });
@@ -62,24 +63,23 @@ struct DecodedKernel {
   const DecodedColumn* decoded;
 
   template <int kRows, int kPanels>
-  [[gnu::flatten, gnu::noinline, nodiscard]] Prefetcher run(Tile<Row> tile) const {
+  [[gnu::flatten, gnu::noinline]] void run(const Tile<Row>& tile, int first) const {
+    Prefetcher prefetcher = tile.prefetcher;
     constexpr int kChunkLanes = kChunkCols / Math::kLaneCols;
     constexpr int kUnrolled = 4;
     F32 sums[kRows][kPanels];
     unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] = F32{}; });
     for (std::ptrdiff_t at = 0, end = slab.chunks * kChunkLanes; at < end; at += kUnrolled) {
       if (at % kChunkLanes == 0) {
-        tile.prefetcher.template advance<kPanels>(&slab.codes[tile.first_panel]);
+        prefetcher.advance<kPanels>(&slab.codes[first]);
       }
       unroll<kUnrolled, kRows>([&](int i, int r) {
         const F32 x = splat(tile.rows[r].lanes[at + i]);
-        unroll<kPanels>([&](int p) {
-          sums[r][p] = Math::mul_add(decoded[at + i][tile.first_panel + p], x, sums[r][p]);
-        });
+        unroll<kPanels>(
+            [&](int p) { sums[r][p] = Math::mul_add(decoded[at + i][first + p], x, sums[r][p]); });
       });
     }
-    unroll<kRows, kPanels>([&](int r, int p) { tile.sums[r][tile.first_panel + p] += sums[r][p]; });
-    return tile.prefetcher;
+    unroll<kRows, kPanels>([&](int r, int p) { tile.sums[r][first + p] += sums[r][p]; });
   }
 };
 

@@ -12,7 +12,7 @@ namespace nybble::cpu::NYBBLE_PATH {
 /// Sixteen columns of a panel.
 struct Chunk {
   const std::byte* slab;
-  unsigned index;
+  std::size_t index;
 };
 
 constexpr std::uint32_t each_byte(std::uint32_t byte) { return 0x01010101U * byte; }
@@ -36,8 +36,8 @@ U32 quad_codes(Chunk chunk, int quad) {
     return moved & each_byte((1U << kBits) - (1U << kLow));
   };
   if constexpr (kBits == 6) return masked | high_plane(chunk_word<kBits>(chunk, 2), 2 * quad);
-  const U32 shared = chunk_word<kBits>({chunk.slab, chunk.index & ~1U}, kBits - 1);
-  return masked | high_plane(shared >> (kChunkQuads * (chunk.index % 2)), quad);
+  const U32 shared = chunk_word<kBits>({chunk.slab, chunk.index / 2 * 2}, kBits - 1);
+  return masked | high_plane(shared >> (chunk.index % 2 == 0 ? 0 : kChunkQuads), quad);
 }
 
 /// The low `kBits` of one byte of each lane, less an integer. Exact, and with no conversion:
@@ -159,7 +159,7 @@ void with_float_decoder(const Weights& weights, const Body& body) {
   }
   switch (weights.format().code) {
     case Code::integer:
-      if (kLanes == 16 && weights.format().bits == 4 && !weights.has_zeros()) break;
+      if (kLanes == 16 && weights.format().bits == 4 && !weights.has_zeros) break;
       return with_integer_decoder(weights, body);
     case Code::e2m3: return body(MinifloatDecoder<Code::e2m3>(weights));
     case Code::e3m2: return body(MinifloatDecoder<Code::e3m2>(weights));

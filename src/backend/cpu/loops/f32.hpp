@@ -10,20 +10,20 @@ namespace nybble::cpu::NYBBLE_PATH {
 struct alignas(kCacheLine) SummedRow {
   static constexpr int kCols = 512;
   float values[kCols];
-  float sums[kCols / kChunkCols];  ///< For each step, if the weights have biases.
-
-  [[nodiscard]] float sum_of(int step) const { return sums[step]; }
+  struct {
+    float sum;  ///< Set only if the weights have biases.
+  } steps[kCols / kChunkCols];
 };
 
 inline void prepare_summed(const Weights& weights, MatrixView row, std::byte* prepared,
                            std::int64_t slab_pitch) {
   const auto convert = [&](const float* x, int cols, SummedRow& to) {
     std::copy_n(x, cols, to.values);
-    if (!weights.has_biases()) return;
+    if (!weights.has_biases) return;
     for (int step = 0; step * weights.step_cols < cols; ++step) {
       F32 sum = {};
       for (int k = 0; k < weights.step_cols; k += kLanes, x += kLanes) sum += read<F32>(x);
-      to.sums[step] = sum_of_lanes(sum);
+      to.steps[step].sum = sum_of_lanes(sum);
     }
   };
   prepare_slabs<SummedRow>(weights, row, prepared, slab_pitch, convert);
@@ -32,41 +32,34 @@ inline void prepare_summed(const Weights& weights, MatrixView row, std::byte* pr
 /// Multiplies codes' values as they are decoded, and scales each step's sum.
 template <class Decoder>
 struct FusedFloatKernel {
+  const Weights& weights;
   const Slab& slab;
   const StepTerms* terms;
-  unsigned step_chunks;
   Decoder decoder;
 
   template <int kRows, int kPanels>
-  [[gnu::flatten, gnu::noinline, nodiscard]] Prefetcher run(Tile<SummedRow> tile) const {
-    const int first = tile.first_panel;
-    const std::byte* codes[kPanels];
-    unroll<kPanels>([&](int p) { codes[p] = slab.codes[first + p]; });
-    const unsigned chunks = slab.chunks;
-    const StepTerms* step = terms;
-    for (unsigned chunk = 0; chunk < chunks; ++step) {
-      F32 sums[kRows][kPanels];
-      unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] = F32{}; });
-      const unsigned end = std::min(chunk + step_chunks, chunks);
-      do {
-        tile.prefetcher.template advance<kPanels>(codes);
-        unroll<kChunkCols>([&](int k) {
-          F32 w[kPanels];
-          unroll<kPanels>(
-              [&](int p) { w[p] = decoder.value({codes[p], chunk}, k, step->zero[first + p]); });
-          unroll<kRows, kPanels>([&](int r, int p) {
-            const float* x = tile.rows[r].values + (std::size_t{chunk} * kChunkCols);
-            sums[r][p] = mul_add(w[p], splat(x[k]), sums[r][p]);
+  [[gnu::flatten, gnu::noinline]] void run(const Tile<SummedRow>& tile, int first) const {
+    for_each_step<kPanels>(
+        weights, slab, tile, first, [&](std::size_t step, const auto& for_each_chunk) {
+          F32 zeros[kPanels];
+          unroll<kPanels>([&](int p) { zeros[p] = zero_of(weights, terms[step], first + p); });
+          F32 sums[kRows][kPanels];
+          unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] = F32{}; });
+          for_each_chunk([&](const std::byte* const* codes, std::size_t chunk) {
+            unroll<kChunkCols>([&](int k) {
+              F32 w[kPanels];
+              unroll<kPanels>([&](int p) { w[p] = decoder.value({codes[p], chunk}, k, zeros[p]); });
+              unroll<kRows, kPanels>([&](int r, int p) {
+                const float* x = tile.rows[r].values + (chunk * kChunkCols);
+                sums[r][p] = mul_add(w[p], splat(x[k]), sums[r][p]);
+              });
+            });
           });
+          if constexpr (Decoder::kUnit != 1) {
+            unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] *= Decoder::kUnit; });
+          }
+          add_step(tile, first, terms[step], step, weights.has_biases, sums);
         });
-      } while (++chunk < end);
-      unroll<kRows, kPanels>([&](int r, int p) {
-        if constexpr (Decoder::kUnit != 1) sums[r][p] *= Decoder::kUnit;
-        F32& total = tile.sums[r][first + p];
-        total = mul_add(sums[r][p], step->scale[first + p], total);
-      });
-    }
-    return tile.prefetcher;
   }
 };
 
@@ -75,12 +68,10 @@ inline void multiply_fused(const Weights& weights, const Slab& slab, Rows rows) 
   constexpr int kFusedAccumulators = kAccumulators / 3;
   StepTerms terms[SummedRow::kCols / kChunkCols];
   read_terms(weights, slab, float_unit(weights), terms);
-  const unsigned step_chunks = weights.step_cols / kChunkCols;
   with_float_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
     for_each_tile<SummedRow, kFewRows, kFusedAccumulators>(
-        weights, slab, rows, FusedFloatKernel<Decoder>{slab, terms, step_chunks, decoder});
+        weights, slab, rows, FusedFloatKernel<Decoder>{weights, slab, terms, decoder});
   });
-  add_biases<SummedRow>(weights, slab, terms, rows);
 }
 
 struct F32Math {

@@ -6,20 +6,19 @@
 
 namespace nybble::cpu::NYBBLE_PATH {
 
-struct alignas(kCacheLine) QuantizedRow {
-  static constexpr int kCols = 512;
-  struct Step {
-    float scale;
-    float negated_sum;  ///< Of the quantized values.
-    /// Where a dot product starts, so that a zero common to all groups costs nothing.
-    std::int32_t start;
-  };
-  std::int32_t quads[kCols / kQuadCols];
-  Step steps[kCols / kChunkCols];
+struct QuantizedStep {
+  /// Where a dot product starts, so that a zero common to all groups costs nothing.
+  std::int32_t start;
+  float negated_code_sum;
+  float scale;
+  float sum;
+};
 
-  [[nodiscard]] float sum_of(int step) const {
-    return -steps[step].negated_sum * steps[step].scale;
-  }
+template <int kSlabCols>
+struct alignas(kCacheLine) QuantizedRow {
+  static constexpr int kCols = kSlabCols;
+  std::int32_t quads[kCols / kQuadCols];
+  QuantizedStep steps[kCols / kChunkCols];
 };
 
 /// Adding this rounds to an integer, which the low bits of the result then hold.
@@ -36,8 +35,8 @@ inline F32 mean_rounding_loss(const float* x, int cols, F32 inverse) {
 }
 
 /// Quantizes one step symmetrically. A NaN or an infinity makes the scale NaN.
-inline QuantizedRow::Step quantize_step(const float* x, int cols, int zero, bool keep_sum,
-                                        std::byte* to) {
+inline QuantizedStep quantize_step(const float* x, int cols, int zero, bool keep_sum,
+                                   std::byte* to) {
   // Compared as integers, under which a NaN is the largest, and at least 2^-120, to invert.
   const auto larger = [&](I32 a, I32 b) { return a > b ? a : b; };
   I32 bits = as<I32>(splat(0x1p-120F));
@@ -45,7 +44,7 @@ inline QuantizedRow::Step quantize_step(const float* x, int cols, int zero, bool
   const float largest = as<float>(across_lanes(bits, larger)[0]);
   if (!(largest <= std::numeric_limits<float>::max())) [[unlikely]] {
     std::memset(to, 0, cols);
-    return {std::numeric_limits<float>::quiet_NaN(), 0, 0};
+    return {0, 0, std::numeric_limits<float>::quiet_NaN(), 0};
   }
 
   const F32 inverse = splat(127 / largest);
@@ -58,25 +57,27 @@ inline QuantizedRow::Step quantize_step(const float* x, int cols, int zero, bool
     sums += codes;
   }
   const std::int32_t sum = sum_of_lanes(sums);
-  return {largest / 127, static_cast<float>(-sum), -zero * sum};
+  const float scale = largest / 127;
+  return {-zero * sum, static_cast<float>(-sum), scale, static_cast<float>(sum) * scale};
 }
 
-[[gnu::flatten]] inline void prepare_quantized(const Weights& weights, MatrixView row,
-                                               std::byte* prepared, std::int64_t slab_pitch) {
+template <class Row>
+[[gnu::flatten]] void prepare_quantized(const Weights& weights, MatrixView row, std::byte* prepared,
+                                        std::int64_t slab_pitch) {
   int zero = weights.zero;
   with_byte_decoder(weights,
                     [&]<class Decoder>(const Decoder&) { zero -= Dot<Decoder::kBits>::kShift; });
   const int step_cols = weights.step_cols;
   // With a zero far from the middle a group's weights have a large mean, which multiplies the
   // error of the activations' sum. Moving the point at which they round up keeps that small.
-  const bool keep_sum = weights.has_zeros();
-  const auto convert = [=](const float* x, int cols, QuantizedRow& to) {
+  const bool keep_sum = weights.has_zeros;
+  const auto convert = [=](const float* x, int cols, Row& to) {
     auto* bytes = reinterpret_cast<std::byte*>(to.quads);
     for (int k = 0, step = 0; k < cols; k += step_cols, ++step) {
       to.steps[step] = quantize_step(x + k, step_cols, zero, keep_sum, bytes + k);
     }
   };
-  prepare_slabs<QuantizedRow>(weights, row, prepared, slab_pitch, convert);
+  prepare_slabs<Row>(weights, row, prepared, slab_pitch, convert);
 }
 
 /// [quad][panel]
@@ -92,7 +93,7 @@ U32 quad_from(const Decoder& decoder, Chunk chunk, int quad, int /*panel*/) {
   return decoder.quad(chunk, quad);
 }
 inline U32 quad_from(DecodedQuads decoded, Chunk chunk, int quad, int panel) {
-  return decoded.quads[(std::size_t{chunk.index} * kChunkQuads) + quad][panel];
+  return decoded.quads[(chunk.index * kChunkQuads) + quad][panel];
 }
 
 template <class Source, class AnyDot>
@@ -102,58 +103,42 @@ struct Int8Kernel {
   const StepTerms* terms;
   Source source;
 
-  template <int kRows, int kPanels>
-  [[gnu::flatten, gnu::noinline, nodiscard]] Prefetcher run(Tile<QuantizedRow> tile) const {
-    const int first = kPanels == kStripPanels ? 0 : tile.first_panel;
-    const std::byte* codes[kPanels];
-    unroll<kPanels>([&](int p) { codes[p] = slab.codes[first + p]; });
-    const unsigned chunks = slab.chunks;
-    const unsigned step_chunks = weights.step_cols / kChunkCols;
-    const bool has_zeros = weights.has_zeros();
-    std::size_t step = 0;
-    for (unsigned chunk = 0; chunk < chunks; ++step) {
-      AnyDot dots[kRows][kPanels];
-      unroll<kRows, kPanels>(
-          [&](int r, int p) { dots[r][p] = AnyDot(splat(tile.rows[r].steps[step].start)); });
-      const unsigned end = std::min(chunk + step_chunks, chunks);
-      do {
-        tile.prefetcher.template advance<kPanels>(codes);
-        unroll<kChunkQuads>([&](int quad) {
-          U32 w[kPanels];
-          unroll<kPanels>(
-              [&](int p) { w[p] = quad_from(source, {codes[p], chunk}, quad, first + p); });
-          unroll<kRows, kPanels>([&](int r, int p) {
-            const std::int32_t* x = tile.rows[r].quads + (std::size_t{chunk} * kChunkQuads);
-            dots[r][p].add(w[p], splat(x[quad]), quad);
+  template <int kRows, int kPanels, class Row>
+  [[gnu::flatten, gnu::noinline]] void run(const Tile<Row>& tile, int first) const {
+    if constexpr (kPanels == kStripPanels) first = 0;
+    const Row* rows = tile.rows;
+    const Source quads = source;
+    for_each_step<kPanels>(
+        weights, slab, tile, first, [&](std::size_t step, const auto& for_each_chunk) {
+          AnyDot dots[kRows][kPanels];
+          unroll<kRows, kPanels>(
+              [&](int r, int p) { dots[r][p] = AnyDot(splat(rows[r].steps[step].start)); });
+          for_each_chunk([&](const std::byte* const* codes, std::size_t chunk) {
+            unroll<kChunkQuads>([&](int quad) {
+              U32 w[kPanels];
+              unroll<kPanels>(
+                  [&](int p) { w[p] = quad_from(quads, {codes[p], chunk}, quad, first + p); });
+              unroll<kRows, kPanels>([&](int r, int p) {
+                const std::int32_t* x = rows[r].quads + (chunk * kChunkQuads);
+                dots[r][p].add(w[p], splat(x[quad]), quad);
+              });
+            });
           });
-        });
-      } while (++chunk < end);
-      if (has_zeros) {
-        add_scaled<true>(dots, tile, step, first);
-      } else {
-        add_scaled<false>(dots, tile, step, first);
-      }
-    }
-    return tile.prefetcher;
-  }
 
- private:
-  template <bool kHasZeros, int kRows, int kPanels>
-  void add_scaled(const AnyDot (&dots)[kRows][kPanels], const Tile<QuantizedRow>& tile,
-                  std::size_t step, int first) const {
-    const StepTerms& of_b = terms[step];
-    F32 scales[kPanels];
-    unroll<kPanels>([&](int p) { scales[p] = of_b.scale[first + p]; });
-    unroll<kRows>([&](int r) {
-      const QuantizedRow::Step of_a = tile.rows[r].steps[step];
-      unroll<kPanels>([&](int p) {
-        // All of this is below 2^24, so the zero comes off exactly.
-        F32 dot = to_float(dots[r][p].total());
-        if constexpr (kHasZeros) dot = mul_add(of_b.zero[first + p], splat(of_a.negated_sum), dot);
-        F32& total = tile.sums[r][first + p];
-        total = mul_add(dot * of_a.scale, scales[p], total);
-      });
-    });
+          F32 products[kRows][kPanels];
+          unroll<kRows, kPanels>(
+              [&](int r, int p) { products[r][p] = to_float(dots[r][p].total()); });
+          if (weights.has_zeros) {
+            // All of this is below 2^24, so the zero comes off exactly.
+            unroll<kRows, kPanels>([&](int r, int p) {
+              const F32 sum = splat(rows[r].steps[step].negated_code_sum);
+              products[r][p] = mul_add(terms[step].zero[first + p], sum, products[r][p]);
+            });
+          }
+          unroll<kRows, kPanels>(
+              [&](int r, int p) { products[r][p] *= rows[r].steps[step].scale; });
+          add_step(tile, first, terms[step], step, weights.has_biases, products);
+        });
   }
 };
 
@@ -169,29 +154,38 @@ template <class Decoder>
   }
 }
 
-template <bool kManyRowsLoop>
-void multiply_int8(const Weights& weights, const Slab& slab, Rows rows) {
-  StepTerms terms[QuantizedRow::kCols / kChunkCols];
+template <class Row>
+void multiply_fused_int8(const Weights& weights, const Slab& slab, Rows rows) {
+  // Decoding needs the other registers.
+  constexpr int kFusedAccumulators = kDotAccumulators * 2 / 3;
+  StepTerms terms[Row::kCols / kChunkCols];
   read_terms(weights, slab, weights.unit, terms);
   with_byte_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
-    using AnyDot = Dot<Decoder::kBits>;
-    if constexpr (kManyRowsLoop) {
-      alignas(kCacheLine) DecodedQuad decoded[QuantizedRow::kCols / kQuadCols];
-      decode_quads(slab, decoder, decoded);
-      for_each_tile<QuantizedRow, kDotRows, kDotAccumulators>(
-          weights, slab, rows, Int8Kernel<DecodedQuads, AnyDot>{weights, slab, terms, {decoded}});
-    } else {
-      for_each_tile<QuantizedRow, kFewRows, kDotAccumulators * 2 / 3>(
-          weights, slab, rows, Int8Kernel<Decoder, AnyDot>{weights, slab, terms, decoder});
-    }
+    const Int8Kernel<Decoder, Dot<Decoder::kBits>> kernel = {weights, slab, terms, decoder};
+    for_each_tile<Row, kFewRows, kFusedAccumulators>(weights, slab, rows, kernel);
   });
-  add_biases<QuantizedRow>(weights, slab, terms, rows);
 }
 
-inline constexpr Loops kInt8Loops = {.few_rows = {QuantizedRow::kCols, sizeof(QuantizedRow), 1, 64,
-                                                  prepare_quantized, multiply_int8<false>},
-                                     .many_rows = {QuantizedRow::kCols, sizeof(QuantizedRow), 1,
-                                                   288, prepare_quantized, multiply_int8<true>},
-                                     .most_few_rows = 2 * kFewRows};
+template <class Row>
+void multiply_decoded_int8(const Weights& weights, const Slab& slab, Rows rows) {
+  StepTerms terms[Row::kCols / kChunkCols];
+  read_terms(weights, slab, weights.unit, terms);
+  alignas(kCacheLine) DecodedQuad decoded[Row::kCols / kQuadCols];
+  with_byte_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
+    decode_quads(slab, decoder, decoded);
+    const Int8Kernel<DecodedQuads, Dot<Decoder::kBits>> kernel = {weights, slab, terms, {decoded}};
+    for_each_tile<Row, kDotRows, kDotAccumulators>(weights, slab, rows, kernel);
+  });
+}
+
+using FewInt8Row = QuantizedRow<512>;
+using ManyInt8Row = QuantizedRow<std::min(512, 4096 / kLanes)>;
+
+inline constexpr Loops kInt8Loops = {
+    .few_rows = {FewInt8Row::kCols, sizeof(FewInt8Row), 1, 64, prepare_quantized<FewInt8Row>,
+                 multiply_fused_int8<FewInt8Row>},
+    .many_rows = {ManyInt8Row::kCols, sizeof(ManyInt8Row), 1, 288, prepare_quantized<ManyInt8Row>,
+                  multiply_decoded_int8<ManyInt8Row>},
+    .most_few_rows = 2 * kFewRows};
 
 }  // namespace nybble::cpu::NYBBLE_PATH

@@ -8,15 +8,15 @@
 
 namespace nybble::cpu::NYBBLE_PATH {
 
-/// A weight is scale * (code - zero) + bias.
+/// A weight is scale * (code - zero) + bias. The last two are set only if the weights have them.
 struct StepTerms {
   F32 scale[kStripPanels];
   F32 zero[kStripPanels];  ///< An integer.
-  F32 bias[kStripPanels];  ///< Set only if the weights have biases.
+  F32 bias[kStripPanels];
 };
 
-inline int step_count(const Weights& weights, const Slab& slab) {
-  return ceil_div(slab.chunks * kChunkCols, weights.step_cols);
+inline F32 zero_of(const Weights& weights, const StepTerms& step, int panel) {
+  return weights.has_zeros ? step.zero[panel] : splat(static_cast<float>(weights.zero));
 }
 
 /// What one panel stores for one group.
@@ -32,22 +32,19 @@ struct Record {
 template <class Body>
 [[gnu::flatten]] void for_each_record(const Weights& weights, const Slab& slab, StepTerms* terms,
                                       const Body& body) {
-  const PackedLayout& layout = weights.layout;
-  const RecordShape shape = layout.record;
-  const std::int64_t group_cols = layout.group_cols;
+  const RecordShape shape = weights.layout.record;
+  const std::int64_t group_cols = weights.layout.group_cols;
   const int step_cols = weights.step_cols;
-  const auto panels = slab.panels;
-  const std::byte* starts[kStripPanels];
-  unroll<kStripPanels>([&](int p) { starts[p] = weights.data + layout.records_at(panels[p]); });
-
-  std::int64_t group = slab.first_col / group_cols;
-  std::int64_t cols_left = ((group + 1) * group_cols) - slab.first_col;
-  for (const StepTerms* end = terms + step_count(weights, slab); terms != end; ++terms) {
+  const auto starts = slab.records;
+  std::int64_t group = slab.first_group;
+  std::int64_t cols_left = slab.first_group_cols;
+  for (const StepTerms* end = terms + slab.steps; terms != end; ++terms) {
     const std::int64_t record = shape.record_at(group);
     const std::int64_t header = shape.header_at(group);
     unroll<kStripPanels>([&](int p) {
       const std::byte* scales = starts[p] + record;
-      body({scales, scales + shape.scale_bytes, starts[p] + header, panels[p], group}, *terms, p);
+      body({scales, scales + shape.scale_bytes, starts[p] + header, slab.panels[p], group}, *terms,
+           p);
     });
     cols_left -= step_cols;
     if (cols_left <= 0) {
@@ -77,11 +74,9 @@ inline F32 nested_scale(const Weights& weights, std::int64_t groups, const Recor
 }
 
 inline void read_scales(const Weights& weights, const Slab& slab, float unit, StepTerms* terms) {
-  const F32 zero = splat(static_cast<float>(weights.zero));
   const auto set = [&](const auto& scale_of) {
     for_each_record(weights, slab, terms, [=](const Record& record, StepTerms& step, int p) {
       step.scale[p] = scale_of(record) * unit;
-      step.zero[p] = zero;
     });
   };
   switch (weights.format().scale) {
@@ -151,24 +146,20 @@ inline void read_offsets(const Weights& weights, const Slab& slab, StepTerms* te
   }
 }
 
-/// Asks for a line that will be read once.
+/// Brings a line into L2. Prefetching into L1 would hold one of its few fill buffers for longer.
 inline void prefetch(const std::byte* base, std::ptrdiff_t offset) {
-  // The address may lie outside the buffer, which a pointer must not.
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset),
-                     0, 2);
+  // An integer, since the address may lie outside the buffer.
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(base) + offset;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-no-int-to-ptr)
+  asm volatile("");  // GCC deletes calls of a function that only prefetches.
 }
 
 /// Fills one `StepTerms` for each step of the slab, with scales `unit` times the stored ones.
 inline void read_terms(const Weights& weights, const Slab& slab, float unit, StepTerms* terms) {
-  const PackedLayout& layout = weights.layout;
-  const std::int64_t first = layout.record.record_at(slab.first_col / layout.group_cols);
-  const int bytes = (step_count(weights, slab) * layout.record.bytes) + layout.record.header_bytes;
-  for (const std::int64_t panel : slab.panels) {
-    const std::byte* records = weights.data + layout.records_at(panel) + first;
-    for (int at = 0; at < bytes + kCacheLine - 1; at += kCacheLine) {
-      prefetch(records, slab.records_ahead + at);
-    }
+  const RecordShape& record = weights.layout.record;
+  const unsigned bytes = (slab.steps * record.bytes) + (2 * record.header_bytes);
+  for (unsigned at = 0; at < bytes + kCacheLine - 1; at += kCacheLine) {
+    unroll<kStripPanels>([&](int p) { prefetch(slab.records[p], slab.records_ahead + at); });
   }
   read_scales(weights, slab, unit, terms);
   read_offsets(weights, slab, terms);

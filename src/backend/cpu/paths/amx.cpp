@@ -32,8 +32,7 @@ constexpr TileConfig kTileConfig;
 
 /// One or two tiles of rows against two panels. Tiles 0 to 3 are sums, 4 and 5 A, 6 and 7 B.
 template <bool kTall>
-Prefetcher multiply_tiles(const Slab& slab, const DecodedColumn* decoded, Tile<Row> tile) {
-  const int p = tile.first_panel;
+void multiply_tiles(const Slab& slab, const DecodedColumn* decoded, Tile<Row> tile, int p) {
   StripSums* lower = tile.sums + kTileRows;
   _tile_loadd(0, &tile.sums[0][p], sizeof(StripSums));
   _tile_loadd(1, &tile.sums[0][p + 1], sizeof(StripSums));
@@ -41,7 +40,7 @@ Prefetcher multiply_tiles(const Slab& slab, const DecodedColumn* decoded, Tile<R
     _tile_loadd(2, &lower[0][p], sizeof(StripSums));
     _tile_loadd(3, &lower[0][p + 1], sizeof(StripSums));
   }
-  for (int at = 0; at < slab.chunks * kChunkCols / 2; at += kTileCols / 2) {
+  for (unsigned at = 0; at < slab.chunks * kChunkCols / 2; at += kTileCols / 2) {
     _tile_loadd(6, &decoded[at][p], sizeof(DecodedColumn));
     _tile_loadd(4, &tile.rows[0].lanes[at], sizeof(Row));
     _tile_dpbf16ps(0, 4, 6);
@@ -60,7 +59,6 @@ Prefetcher multiply_tiles(const Slab& slab, const DecodedColumn* decoded, Tile<R
     _tile_stored(2, &lower[0][p], sizeof(StripSums));
     _tile_stored(3, &lower[0][p + 1], sizeof(StripSums));
   }
-  return tile.prefetcher;
 }
 
 /// Rows past the last hold whatever the scratch memory did, and their sums are never read.
@@ -71,14 +69,11 @@ void multiply(const Weights& weights, const Slab& slab, Rows rows) {
   asm volatile("" : : "r"(decoded) : "memory");
 
   _tile_loadconfig(&kTileConfig);
-  Prefetcher prefetcher(weights, slab, Row::kCols, ceil_div(rows.count, 2 * kTileRows));
-  for (int first = 0; first < rows.count; first += 2 * kTileRows) {
-    Tile<Row> tile = {reinterpret_cast<const Row*>(rows.prepared) + first,
-                      reinterpret_cast<StripSums*>(rows.sums) + first, 0, prefetcher};
-    for (; tile.first_panel < kStripPanels; tile.first_panel += 2) {
-      prefetcher = rows.count - first > kTileRows ? multiply_tiles<true>(slab, decoded, tile)
-                                                  : multiply_tiles<false>(slab, decoded, tile);
-    }
+  Tile<Row> tile(weights, slab, rows, ceil_div(rows.count, 2 * kTileRows));
+  for (int left = rows.count; left > 0; left -= 2 * kTileRows) {
+    const auto kernel = left > kTileRows ? multiply_tiles<true> : multiply_tiles<false>;
+    for (int p = 0; p < kStripPanels; p += 2) kernel(slab, decoded, tile, p);
+    tile.move_down(slab, 2 * kTileRows);
   }
   _tile_release();
 }
