@@ -51,6 +51,16 @@ struct Packer {
     }
     order.pack(codes, buffer.subspan(position, layout.tile_bytes), scratch);
   }
+  /// Moves a whole panel at once, or returns false.
+  [[nodiscard]] bool panel(const PackedLayout& layout, const TileOrder& order,
+                           std::span<const std::uint8_t> codes, std::int64_t panel) const {
+    if (!order.has_row_runs()) return false;
+    const Grid first = tile_streams(layout, codes, panel, 0);
+    const std::int64_t stride = layout.spec.code_stride();
+    order.pack_rows({&first(0, 0), first.rows(), stride, stride},
+                    buffer.subspan(layout.tile_at(panel, 0), layout.tiles * layout.tile_bytes));
+    return true;
+  }
 };
 
 struct Unpacker {
@@ -131,7 +141,10 @@ void move_matrix(const Mover& mover, const PackedLayout& layout, const TileOrder
     TileOrder::Scratch scratch = order.scratch();
     std::vector<std::uint8_t> codes(scratch.slots.size());
     for (std::int64_t panel = begin; panel < end; ++panel) {
-      for (std::int64_t tile = 0; tile < layout.tiles; ++tile) {
+      bool done = false;
+      if constexpr (std::is_same_v<Mover, Packer>)
+        done = mover.panel(layout, order, planes.codes, panel);
+      for (std::int64_t tile = 0; !done && tile < layout.tiles; ++tile) {
         mover.tile(layout, order, tile_streams(layout, planes.codes, panel, tile),
                    layout.tile_at(panel, tile), codes, scratch);
       }

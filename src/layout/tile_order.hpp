@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "layout/packed_layout.hpp"
+#include "support/grid.hpp"
 
 namespace nybble {
 
@@ -49,6 +50,7 @@ class TileOrder {
     for (int word = 0; word < bits_; ++word) {
       for (int run = 0; run < runs_; ++run) targets_.push_back(map.word_of(run, word));
     }
+    find_word_moves();
   }
 
   /// Working memory for one thread.
@@ -64,6 +66,12 @@ class TileOrder {
   void unpack(std::span<const std::byte> tile, std::span<std::uint8_t> codes,
               Scratch& scratch) const;
 
+  /// True if each run is one row of the tile, in order, and each word is stored for all runs
+  /// together. Then `pack_rows` applies, which moves words and not codes.
+  [[nodiscard]] bool has_row_runs() const { return !moves_.empty(); }
+  /// Packs a whole panel from the canonical code streams of those of its rows that exist.
+  void pack_rows(Grid<const std::uint8_t> streams, std::span<std::byte> tiles) const;
+
  private:
   /// Neighbouring bits of a code that stay together. Moving one for all runs at once vectorizes.
   struct Field {
@@ -72,7 +80,15 @@ class TileOrder {
     int width;
     int position;
   };
+  /// The bits of a word of the stream that one rotation takes to their place in a packed word.
+  struct WordMove {
+    int from;
+    int to;
+    int rotation;
+    std::uint32_t mask;
+  };
   void add_bit(int slot, int bit, int position);
+  void find_word_moves();
 
   TileShape shape_;
   int bits_;
@@ -80,6 +96,7 @@ class TileOrder {
   std::vector<std::uint16_t> sources_;  ///< [slot][run]: index into the row-major tile.
   std::vector<Field> fields_;
   std::vector<int> targets_;  ///< [word][run]: index into the packed tile.
+  std::vector<WordMove> moves_;
 };
 
 }  // namespace nybble
