@@ -147,8 +147,11 @@ void expect_scales_survive(const char* format, const Fill& fill, const std::vect
     if (test.precision == Precision::fast) continue;
     test.d = DType::f32;
     const std::vector<float> d = multiply(test, fill, x);
+    // x86's bf16 instructions take numbers below 2^-126 as 0, whatever the program asks for.
+    const bool flushes = Product(test).describe().ends_with("many_rows/bf16");
     for (std::size_t i = 0; i < scales.size(); ++i) {
       if (rounded(scales[i], test.a) != scales[i]) continue;
+      if (flushes && std::fpclassify(scales[i]) == FP_SUBNORMAL) continue;
       ASSERT_EQ(d[i], scales[i]) << "in row " << i << " of " << Product(test).describe();
     }
   }

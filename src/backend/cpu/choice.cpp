@@ -47,11 +47,9 @@ Blocking choose_blocking(const Loop& loop, const PackedLayout& layout, std::int6
                          int threads) {
   // A thread is woken only for several microseconds of work. Reading and decoding a weight costs
   // about as much as multiplying it by `kRowsPerRead` rows.
-  constexpr double kProductsPerWorker = 1 << 20;
+  constexpr double kProductsPerWorker = 1 << 19;
   constexpr std::int64_t kRowsPerRead = 4;
-  // With several blocks each, a slow core holds up the rest for only a part of its share.
-  constexpr std::int64_t kBlocksPerWorker = 8;
-  // Rows that fit L2 beside the weights' stream need not be shared between strips.
+  // What stays in any L2 beside the stream of weights.
   constexpr std::int64_t kResidentBytes = 256 << 10;
 
   const double products = static_cast<double>(layout.padded_rows() * layout.padded_cols()) *
@@ -66,14 +64,10 @@ Blocking choose_blocking(const Loop& loop, const PackedLayout& layout, std::int6
   const std::int64_t block_rows = round_up(ceil_div(rows, row_blocks), loop.tile_rows);
   const std::int64_t narrow_blocks = strips * ceil_div(rows, block_rows);
 
-  const std::int64_t row_bytes = ceil_div(layout.padded_cols(), loop.slab_cols) * loop.row_bytes;
-  const std::int64_t block_strips =
-      block_rows * row_bytes <= kResidentBytes
-          ? 1
-          : std::clamp<std::int64_t>(narrow_blocks / (kBlocksPerWorker * workers), 1,
-                                     kMaxBlockStrips);
-  return {static_cast<int>(block_rows), static_cast<int>(block_strips),
-          static_cast<int>(std::min(workers, narrow_blocks))};
+  const std::int64_t row_bytes =
+      ceil_div(layout.padded_cols(), loop.max_slab_cols) * loop.row_bytes;
+  return {static_cast<int>(block_rows), static_cast<int>(std::min(workers, narrow_blocks)),
+          block_rows * row_bytes <= kResidentBytes};
 }
 
 }  // namespace nybble::cpu

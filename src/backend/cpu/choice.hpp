@@ -21,14 +21,12 @@ Choice choose_loop(const Path& path, const Problem& problem, const Options& opti
 /// "cpu/avx512/few_rows/int8": the path, the loop, and the type that is multiplied.
 std::string kernel_name(const Path& path, const Choice& choice);
 
-/// The most strips in a block. Their sums and one slab of the rows stay in L2.
-inline constexpr int kMaxBlockStrips = 4;
-
-/// A block of D is the unit of work. No output's bits depend on the blocking.
+/// Workers claim blocks of D: some rows of some strips. No output's bits depend on the blocking.
 struct Blocking {
   int rows;
-  int strips;
   int workers;
+  /// If not, a block has several strips, which share each slab of its rows while that is in L2.
+  bool rows_stay_cached;
 };
 
 /// For `rows` rows of A against a B of this layout, on at most `threads` threads.

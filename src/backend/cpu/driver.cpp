@@ -12,6 +12,9 @@
 namespace nybble::cpu {
 namespace {
 
+/// Their sums and one slab of the rows stay in L2.
+constexpr int kMaxBlockStrips = 4;
+
 /// How a loop divides its scratch memory: prepared rows, then each worker's sums.
 struct ScratchLayout {
   std::int64_t slabs;
@@ -21,7 +24,7 @@ struct ScratchLayout {
   std::int64_t worker_bytes;
 
   ScratchLayout(const Loop& loop, int lanes, const MatrixSpec& spec, std::int64_t rows)
-      : slabs(ceil_div(spec.stored_cols(), loop.slab_cols)) {
+      : slabs(ceil_div(spec.stored_cols(), loop.max_slab_cols)) {
     constexpr std::int64_t kPassBytes = 16 << 20;
     constexpr std::int64_t kMaxPassRows = 1 << 16;
     const std::int64_t fitting = std::min(kPassBytes / (slabs * loop.row_bytes), kMaxPassRows);
@@ -48,6 +51,11 @@ Range piece(std::int64_t index, std::int64_t size, std::int64_t total) {
   return {index * size, std::min((index + 1) * size, total)};
 }
 
+struct Block {
+  Range rows;
+  Range strips;
+};
+
 /// The product of some rows of A with all of B.
 class Pass {
  public:
@@ -63,55 +71,82 @@ class Pass {
         strip_cols_(kStripPanels * floats.lanes),
         strips_(ceil_div(weights.layout.panels, kStripPanels)),
         blocking_(choose_blocking(loop, weights.layout, rows.size(), threads)),
-        blocks_across_(ceil_div(strips_, blocking_.strips)),
-        blocks_(blocks_across_ * ceil_div(rows.size(), blocking_.rows)),
-        next_block_(blocking_.workers) {}
+        units_(strips_ * ceil_div(rows.size(), blocking_.rows)) {}
 
   void run(const Context& context) {
     parallel_rows(context, rows_.size(), problem_.a.cols, [this](std::int64_t i) { prepare(i); });
+    clear_padding_rows();
     run_workers(context, blocking_.workers, [this](int worker) {
       auto* sums = reinterpret_cast<float*>(scratch_ + layout_.sums_at(worker));
-      for (std::int64_t block = worker; block < blocks_;) block = compute(block, sums);
+      for (Block block = claim(); block.strips.size() != 0;) block = compute(block, sums);
     });
   }
 
  private:
+  [[nodiscard]] std::byte* prepared_at(std::int64_t slab, std::int64_t row) const {
+    return scratch_ + (slab * layout_.slab_pitch) + (row * loop_.row_bytes);
+  }
+
   void prepare(std::int64_t row) const {
     const MatrixView a = problem_.a;
     const std::int64_t start = (rows_.begin + row) * a.stride * size_of(a.dtype);
     loop_.prepare(weights_, {static_cast<const std::byte*>(a.data) + start, a.dtype, 1, a.cols},
-                  scratch_ + (row * loop_.row_bytes), layout_.slab_pitch);
+                  prepared_at(0, row), layout_.slab_pitch);
   }
 
-  [[nodiscard]] Range strips_of(std::int64_t block) const {
-    return piece(block % blocks_across_, blocking_.strips, strips_);
+  /// Their sums are never read, but stray subnormals in them would cost time.
+  void clear_padding_rows() const {
+    const int padding = round_up(rows_.size(), loop_.tile_rows) - rows_.size();
+    for (std::int64_t slab = 0; padding != 0 && slab < layout_.slabs; ++slab) {
+      std::fill_n(prepared_at(slab, rows_.size()), padding * loop_.row_bytes, std::byte{0});
+    }
+  }
+
+  /// Blocks narrow as the work runs out, so that workers end together even if one core is slow.
+  /// When none is left, the result has no strips.
+  Block claim() {
+    const std::int64_t widest = blocking_.rows_stay_cached ? 1 : kMaxBlockStrips;
+    std::int64_t first = claimed_.load(std::memory_order_relaxed);
+    std::int64_t width = 0;
+    do {
+      if (first == units_) return {};
+      const std::int64_t share = ceil_div(units_ - first, blocking_.workers + 1);
+      width = std::min({share, widest, strips_ - (first % strips_)});
+    } while (!claimed_.compare_exchange_weak(first, first + width, std::memory_order_relaxed));
+    return {piece(first / strips_, blocking_.rows, rows_.size()),
+            {first % strips_, (first % strips_) + width}};
   }
 
   /// Computes a block of D, and returns the next that this worker has claimed.
-  std::int64_t compute(std::int64_t block, float* sums) {
-    const Range rows = piece(block / blocks_across_, blocking_.rows, rows_.size());
-    const Range strips = strips_of(block);
+  Block compute(Block block, float* sums) {
+    const Range rows = block.rows;
+    const Range strips = block.strips;
     const auto sums_of = [&](std::int64_t strip) {
       return sums + ((strip - strips.begin) * layout_.strip_floats);
     };
     for (auto strip = strips.begin; strip < strips.end; ++strip) {
-      std::fill_n(sums_of(strip), rows.size() * strip_cols_, 0.0F);
+      std::fill_n(sums_of(strip), round_up(rows.size(), loop_.tile_rows) * strip_cols_, 0.0F);
     }
 
-    std::int64_t next_block = 0;
+    const std::size_t share =
+        blocking_.rows_stay_cached ? 0 : rows.size() * loop_.row_bytes / strips.size();
+
+    Block next_block = {};
     for (std::int64_t index = 0; index < layout_.slabs; ++index) {
-      const std::byte* prepared =
-          scratch_ + (index * layout_.slab_pitch) + (rows.begin * loop_.row_bytes);
+      const std::byte* next_rows =
+          prepared_at(index + 1 < layout_.slabs ? index + 1 : 0, rows.begin);
       for (auto strip = strips.begin; strip < strips.end; ++strip) {
         Place next = {strip + 1, index};
         if (next.strip == strips.end) next = {strips.begin, index + 1};
         if (next.slab == layout_.slabs) {
           // Claimed one slab early, so that the stream of weights never pauses.
-          next_block = next_block_.fetch_add(1, std::memory_order_relaxed);
-          next = {strips_of(next_block).begin, 0};
+          next_block = claim();
+          next = {next_block.strips.begin, 0};
         }
-        loop_.multiply(weights_, slab_at({strip, index}, next),
-                       {prepared, sums_of(strip), rows.size()});
+        loop_.multiply(
+            weights_, slab_at({strip, index}, next),
+            {prepared_at(index, rows.begin), sums_of(strip), rows.size(), {next_rows, share}});
+        next_rows += share;
       }
     }
 
@@ -131,8 +166,8 @@ class Pass {
 
   [[nodiscard]] Slab slab_at(Place place, Place next) const {
     const PackedLayout& packed = weights_.layout;
-    const Range cols = piece(place.slab, loop_.slab_cols, packed.padded_cols());
-    const std::int64_t next_col = next.slab * loop_.slab_cols;
+    const Range cols = piece(place.slab, weights_.slab_cols, packed.padded_cols());
+    const Range next_cols = piece(next.slab, weights_.slab_cols, packed.padded_cols());
     const std::int64_t panels_ahead = (next.strip - place.strip) * kStripPanels;
 
     Slab slab;
@@ -140,10 +175,12 @@ class Pass {
     slab.first_group_cols = packed.group_cols - (cols.begin % packed.group_cols);
     slab.chunks = cols.size() / kChunkCols;
     slab.steps = ceil_div(cols.size(), weights_.step_cols);
+    slab.chunks_ahead = next_cols.size() / kChunkCols;
     slab.codes_ahead =
-        ((panels_ahead * packed.tiles) + ((next_col - cols.begin) / kRunSlots)) * packed.tile_bytes;
+        ((panels_ahead * packed.tiles) + ((next_cols.begin - cols.begin) / kRunSlots)) *
+        packed.tile_bytes;
     slab.records_ahead = (panels_ahead * packed.panel_record_bytes) +
-                         packed.record.record_at(next_col / packed.group_cols);
+                         packed.record.record_at(next_cols.begin / packed.group_cols);
     for (int p = 0; p < kStripPanels; ++p) {
       const std::int64_t panel = std::min((place.strip * kStripPanels) + p, packed.panels - 1);
       slab.panels[p] = panel;
@@ -163,9 +200,8 @@ class Pass {
   int strip_cols_;
   std::int64_t strips_;
   Blocking blocking_;
-  std::int64_t blocks_across_;
-  std::int64_t blocks_;
-  alignas(kCacheLine) std::atomic<std::int64_t> next_block_;
+  std::int64_t units_;  ///< Strips times blocks of rows.
+  alignas(kCacheLine) std::atomic<std::int64_t> claimed_ = 0;
 };
 
 }  // namespace
@@ -188,7 +224,7 @@ std::size_t scratch_size(const Path& path, const Problem& problem, int threads) 
 void multiply(const Path& path, const Loop& loop, const Problem& problem, const Context& context,
               int threads, std::byte* scratch) {
   const FloatKernels& floats = *path.floats;
-  const Weights weights(*problem.b, floats.lanes);
+  const Weights weights(*problem.b, floats.lanes, loop.max_slab_cols);
   const ScratchLayout layout(loop, floats.lanes, problem.b->spec(), problem.a.rows);
   std::int64_t rows = problem.a.rows;
   if (problem.device_rows != nullptr) rows = std::min<std::int64_t>(rows, *problem.device_rows);

@@ -10,6 +10,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "backend/cpu/tile_map.hpp"
 #include "layout/packed_layout.hpp"
@@ -24,10 +25,11 @@ inline constexpr int kMaxStepCols = 128;
 
 /// B, and what the loops need of it in every slab.
 struct Weights {
-  Weights(const PackedMatrix& matrix, int lanes);
+  Weights(const PackedMatrix& matrix, int lanes, int max_slab_cols);
 
   const std::byte* data;
   PackedLayout layout;
+  int slab_cols;   ///< Evened out, so that the last slab is no sliver.
   int step_cols;   ///< A power of two.
   bool has_zeros;  ///< Whether each group has its own.
   bool has_biases;
@@ -54,6 +56,7 @@ struct Slab {
   /// Bytes from `codes` and `records` to what the next slab reads, which is prefetched.
   std::ptrdiff_t codes_ahead;
   std::ptrdiff_t records_ahead;
+  unsigned chunks_ahead;
 };
 
 /// Rows of A, as a loop's `prepare` left them for one slab, and their sums with one strip.
@@ -61,10 +64,12 @@ struct Rows {
   const std::byte* prepared;
   float* sums;  ///< [count][kStripPanels * lanes]
   int count;
+  /// This call's share of the rows' next slab, which is prefetched.
+  std::span<const std::byte> ahead;
 };
 
 struct Loop {
-  int slab_cols;
+  int max_slab_cols;
   int row_bytes;   ///< Of a prepared row, in each slab.
   int tile_rows;   ///< `multiply` is best at multiples of this, and may touch rows up to the next.
   int block_rows;  ///< The most rows that one call of `multiply` should take.

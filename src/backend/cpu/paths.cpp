@@ -41,6 +41,8 @@ bool has_avx512() {
          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
 }
 bool has_avx512bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+// On Intel's cores `vdpbf16ps` is slower than the two FMAs that it replaces.
+bool has_quick_bf16() { return __builtin_cpu_is("amd"); }
 bool has_amx() {
   const unsigned features = cpuid(7)[edx];
   return has_avx512bf16() && has_bit(features, 22) && has_bit(features, 24) && os::enable_amx();
@@ -55,8 +57,9 @@ constexpr std::array kPaths = {
     Path{"avx2", has_avx2, &avx2::kFloat, &avx2::kInt8},
     Path{"avxvnni", has_avxvnni, &avx2::kFloat, &avxvnni::kInt8},
     Path{"avx512", has_avx512, &avx512::kFloat, &avx512::kInt8},
-    Path{"avx512bf16", has_avx512bf16, &avx512::kFloat, &avx512::kInt8, &avx512bf16::kBf16},
-    Path{"amx", has_amx, &avx512::kFloat, &avx512::kInt8, &amx::kBf16, 28},
+    Path{"avx512bf16", has_avx512bf16, &avx512::kFloat, &avx512::kInt8, &avx512bf16::kBf16, 0,
+         has_quick_bf16},
+    Path{"amx", has_amx, &avx512::kFloat, &avx512::kInt8, &amx::kBf16, 20},
 #endif
 #ifdef NYBBLE_ARM_PATHS
     Path{"neon", always, &neon::kFloat},
@@ -71,7 +74,8 @@ std::span<const Path> paths() { return kPaths; }
 const Path& select_path(std::string_view forced) {
   const std::string name = to_lower(forced);
   for (const Path& path : kPaths | std::views::reverse) {
-    if ((name.empty() || name == path.name) && path.is_supported()) return path;
+    if (!(name.empty() || name == path.name) || !path.is_supported()) continue;
+    if (!name.empty() || path.is_worthwhile == nullptr || path.is_worthwhile()) return path;
   }
   std::string usable;
   for (const Path& path : kPaths) {

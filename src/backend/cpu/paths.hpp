@@ -17,6 +17,9 @@ struct Path {
   const Loop* bf16 = nullptr;
   /// From this many rows on, `bf16` is quicker than `int8` too. 0 for never.
   int bf16_beats_int8_from = 0;
+  /// If set, says whether the path is quicker here than the one before it. If not, it must be
+  /// forced.
+  bool (*is_worthwhile)() = nullptr;
 };
 
 /// What this build holds, the slowest first.

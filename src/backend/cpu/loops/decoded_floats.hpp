@@ -19,23 +19,22 @@ struct alignas(kCacheLine) PlainRow {
   float lanes[kCols / Math::kLaneCols];
 };
 
-/// A lane's worth of columns, for each panel.
-using DecodedColumn = F32[kStripPanels];
-
-template <class Math, class Decoder>
+/// Decodes `kPanels` of the strip from `first` on, into [column / kLaneCols][panel].
+template <class Math, int kPanels, class Decoder>
 [[gnu::flatten, gnu::noinline]] void decode_floats(const Weights& weights, const Slab& slab,
                                                    Decoder decoder, const StepTerms* terms,
-                                                   DecodedColumn* decoded) {
+                                                   int first, Prefetcher prefetcher, int turns,
+                                                   F32 (*decoded)[kPanels]) {
   constexpr int kChunkLanes = kChunkCols / Math::kLaneCols;
   const unsigned chunks = slab.chunks;
   const int step_shift = __builtin_ctz(weights.step_cols / kChunkCols);
-  const bool has_biases = weights.has_biases;
   for (unsigned chunk = 0; chunk < chunks; ++chunk, decoded += kChunkLanes) {
+    prefetcher.advance<kPanels>(&slab.codes[first], turns);
     const StepTerms& step = terms[chunk >> step_shift];
-    for (int p = 0; p < kStripPanels; ++p) {
+    for (int p = first; p < first + kPanels; ++p) {
       const Chunk codes = {slab.codes[p], chunk};
       const F32 zero = zero_of(weights, step, p);
-      const F32 bias = has_biases ? step.bias[p] : F32{};
+      const F32 bias = weights.has_biases ? step.bias[p] : F32{};
       F32 columns[kChunkCols];
       unroll<kChunkCols>([&](int k) {
         F32 value = decoder.value(codes, k, zero);
@@ -43,24 +42,25 @@ template <class Math, class Decoder>
         columns[k] = mul_add(value, step.scale[p], bias);
       });
       unroll<kChunkLanes>(
-          [&](int i) { decoded[i][p] = Math::join(&columns[i * Math::kLaneCols]); });
+          [&](int i) { decoded[i][p - first] = Math::join(&columns[i * Math::kLaneCols]); });
     }
   }
 }
 
-template <class Math, int kSlabCols>
-void decode_slab(const Weights& weights, const Slab& slab, DecodedColumn* decoded) {
-  StepTerms terms[kSlabCols / kChunkCols];
-  read_terms(weights, slab, float_unit(weights), terms);
+/// Also takes `turns` of the prefetcher's turns.
+template <class Math, int kPanels>
+void decode_panels(const Weights& weights, const Slab& slab, const StepTerms* terms, int first,
+                   Prefetcher& prefetcher, int turns, F32 (*decoded)[kPanels]) {
   with_float_decoder(weights, [&](const auto& decoder) {
-    decode_floats<Math>(weights, slab, decoder, terms, decoded);
+    decode_floats<Math>(weights, slab, decoder, terms, first, prefetcher, turns, decoded);
   });
+  prefetcher.skip(turns * slab.chunks);
 }
 
 template <class Math, class Row>
 struct DecodedKernel {
   const Slab& slab;
-  const DecodedColumn* decoded;
+  const F32 (*decoded)[kStripPanels];
 
   template <int kRows, int kPanels>
   [[gnu::flatten, gnu::noinline]] void run(const Tile<Row>& tile, int first) const {
@@ -85,9 +85,12 @@ struct DecodedKernel {
 
 template <class Math, class Row>
 void multiply_decoded(const Weights& weights, const Slab& slab, Rows rows) {
-  alignas(kCacheLine) DecodedColumn decoded[Row::kCols / Math::kLaneCols];
-  decode_slab<Math, Row::kCols>(weights, slab, decoded);
-  for_each_tile<Row, kManyRows, kAccumulators>(weights, slab, rows,
+  StepTerms terms[Row::kCols / kChunkCols];
+  read_terms(weights, slab, float_unit(weights), terms);
+  alignas(kCacheLine) F32 decoded[Row::kCols / Math::kLaneCols][kStripPanels];
+  Prefetcher prefetcher(weights, slab, 1 + ceil_div(rows.count, kManyRows));
+  decode_panels<Math>(weights, slab, terms, 0, prefetcher, 1, decoded);
+  for_each_tile<Row, kManyRows, kAccumulators>(slab, rows, prefetcher,
                                                DecodedKernel<Math, Row>{slab, decoded});
 }
 

@@ -23,13 +23,20 @@ U32 chunk_word(Chunk chunk, int word) {
   return read<U32>(chunk.slab + ((first + word) * kVectorBytes));
 }
 
-/// A quad's codes. Above each code its byte holds other codes' bits, unless `kMasked`.
-template <int kBits, bool kMasked = true>
+/// The word of the low plane that holds a quad, and the bit at which it starts in each byte.
+template <int kBits>
+U32 low_plane(Chunk chunk, int quad) {
+  return chunk_word<kBits>(chunk, quad * low_plane_bits(kBits) / 8);
+}
+constexpr int low_plane_shift(int bits, int quad) { return quad * low_plane_bits(bits) % 8; }
+
+/// A quad's codes, one in each byte.
+template <int kBits>
 U32 quad_codes(Chunk chunk, int quad) {
   constexpr int kLow = low_plane_bits(kBits);
-  const U32 low = chunk_word<kBits>(chunk, quad * kLow / 8) >> (quad * kLow % 8);
+  const U32 low = low_plane<kBits>(chunk, quad) >> low_plane_shift(kBits, quad);
   const U32 masked = low & each_byte((1U << kLow) - 1);
-  if constexpr (kLow == kBits) return kMasked ? masked : low;
+  if constexpr (kLow == kBits) return masked;
 
   const auto high_plane = [&](U32 word, int at) {
     const U32 moved = at < kLow ? word << (kLow - at) : word >> (at - kLow);
@@ -40,24 +47,23 @@ U32 quad_codes(Chunk chunk, int quad) {
   return masked | high_plane(shared >> (chunk.index % 2 == 0 ? 0 : kChunkQuads), quad);
 }
 
-/// The low `kBits` of one byte of each lane, less an integer. Exact, and with no conversion:
-/// beside the right exponent, the bits already are the float 2^23 + code, or 2^15 + code.
+/// The `kBits` bits from bit `at` of each lane, less an integer. Exact, and with no conversion:
+/// beside the right exponent, the bits already are the float 2^(23 - at) + code.
 template <int kBits>
-F32 byte_less(U32 bytes, int byte, F32 zero) {
-  const float base = byte % 2 == 0 ? 0x1p23F : 0x1p15F;
-  const std::uint32_t exponent = as<std::uint32_t>(base);
-  const std::uint32_t field = ((1U << kBits) - 1) << (8 * (byte % 2));
-  const U32 half = byte < 2 ? bytes : bytes >> 16;
-  // AVX-512 does the AND and the OR at once. Elsewhere two bytes share one OR.
+F32 field_less(U32 lanes, int at, F32 zero) {
+  const U32 half = at < 16 ? lanes : lanes >> 16;
+  const std::uint32_t field = ((1U << kBits) - 1) << (at % 16);
+  const std::uint32_t exponent = (127U + 23 - (at % 16)) << 23;
+  // AVX-512 does the AND and the OR at once. Elsewhere a half's fields share one OR.
   const U32 bits =
       kLanes == 16 ? (half & field) | exponent : (half | 0xFFFF0000U) & (field | exponent);
-  return as<F32>(bits) - (zero + base);
+  return as<F32>(bits) - (zero + as<float>(exponent));
 }
 
-/// The finite E4M3 in the high byte of each 16 bits as an f16 of 2^-8 times its value; NaN as NaN.
+/// The E4M3 in the high byte of each 16 bits, as an f16 of 2^-8 times its value.
 inline U32 e4m3_to_f16(U32 high_bytes) {
   const U32 halves = as<U32>(as<I16>(high_bytes) >> 1) & 0xBF80BF80U;
-  // Only the code with all bits set carries into the exponent's top bit.
+  // Only NaN, which has all bits set, carries into the exponent's top bit.
   return halves | ((halves + 0x00800080U) & 0x40004000U);
 }
 
@@ -70,7 +76,12 @@ struct IntegerDecoder {
   explicit IntegerDecoder(const Weights& /*weights*/) {}
   static U32 quad(Chunk chunk, int quad) { return quad_codes<kBits>(chunk, quad); }
   static F32 value(Chunk chunk, int k, F32 zero) {
-    return byte_less<kBits>(quad_codes<kBits, false>(chunk, k / kQuadCols), k % kQuadCols, zero);
+    const int index = k / kQuadCols;
+    const int at = 8 * (k % kQuadCols);
+    if constexpr (kBits != low_plane_bits(kBits))
+      return field_less<8>(quad(chunk, index), at, zero);
+    return field_less<kBits>(low_plane<kBits>(chunk, index), at + low_plane_shift(kBits, index),
+                             zero);
   }
 };
 
@@ -86,7 +97,7 @@ struct ByteTableDecoder {
     return look_up_bytes(table, quad_codes<4>(chunk, quad));
   }
   [[nodiscard]] F32 value(Chunk chunk, int k, F32 zero) const {
-    return byte_less<8>(quad(chunk, k / kQuadCols), k % kQuadCols, zero);
+    return field_less<8>(quad(chunk, k / kQuadCols), 8 * (k % kQuadCols), zero);
   }
 };
 

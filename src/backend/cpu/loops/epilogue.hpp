@@ -84,6 +84,15 @@ inline F32 linear_output(const Epilogue& epilogue, const Weights& weights, F32 p
                                     const float* sums, std::int64_t row, std::int64_t strip) {
   const Epilogue& epilogue = problem.epilogue;
   const std::int64_t first = strip * kStripPanels * kLanes;
+  // Rows of D are far apart, which defeats the hardware's prefetcher.
+  constexpr int kRowsAhead = 4;
+  const MutableMatrixView d = problem.d;
+  if (row + kRowsAhead < d.rows) {
+    const std::int64_t at = ((row + kRowsAhead) * d.stride) + (epilogue.gated ? first / 2 : first);
+    for (int i = 0; i < kStripPanels * kLanes * size_of(d.dtype); i += kCacheLine) {
+      prefetch(static_cast<const std::byte*>(d.data), (at * size_of(d.dtype)) + i);
+    }
+  }
   F32 linear[kStripPanels];
   for (int p = 0; p < kStripPanels; ++p) {
     linear[p] =

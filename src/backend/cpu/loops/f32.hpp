@@ -68,9 +68,10 @@ inline void multiply_fused(const Weights& weights, const Slab& slab, Rows rows) 
   constexpr int kFusedAccumulators = kAccumulators / 3;
   StepTerms terms[SummedRow::kCols / kChunkCols];
   read_terms(weights, slab, float_unit(weights), terms);
+  const Prefetcher prefetcher(weights, slab, ceil_div(rows.count, kFewRows));
   with_float_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
     for_each_tile<SummedRow, kFewRows, kFusedAccumulators>(
-        weights, slab, rows, FusedFloatKernel<Decoder>{weights, slab, terms, decoder});
+        slab, rows, prefetcher, FusedFloatKernel<Decoder>{weights, slab, terms, decoder});
   });
 }
 

@@ -2,86 +2,10 @@
 
 // The loops that multiply in int8. One kernel serves both, so a row's bits are the same in either.
 
+#include "backend/cpu/loops/int8_operands.hpp"
 #include "backend/cpu/loops/tiles.hpp"
 
 namespace nybble::cpu::NYBBLE_PATH {
-
-struct QuantizedStep {
-  /// Where a dot product starts, so that a zero common to all groups costs nothing.
-  std::int32_t start;
-  float negated_code_sum;
-  float scale;
-  float sum;
-};
-
-template <int kSlabCols>
-struct alignas(kCacheLine) QuantizedRow {
-  static constexpr int kCols = kSlabCols;
-  std::int32_t quads[kCols / kQuadCols];
-  QuantizedStep steps[kCols / kChunkCols];
-};
-
-/// Adding this rounds to an integer, which the low bits of the result then hold.
-inline constexpr float kRoundingPivot = 0x1.8p23F;
-
-/// What rounding `x * inverse` to integers loses on average.
-inline F32 mean_rounding_loss(const float* x, int cols, F32 inverse) {
-  F32 lost = {};
-  for (int k = 0; k < cols; k += kLanes) {
-    const F32 scaled = read<F32>(x + k) * inverse;
-    lost += scaled - ((scaled + kRoundingPivot) - kRoundingPivot);
-  }
-  return splat(sum_of_lanes(lost) / static_cast<float>(cols));
-}
-
-/// Quantizes one step symmetrically. A NaN or an infinity makes the scale NaN.
-inline QuantizedStep quantize_step(const float* x, int cols, int zero, bool keep_sum,
-                                   std::byte* to) {
-  // Compared as integers, under which a NaN is the largest, and at least 2^-120, to invert.
-  const auto larger = [&](I32 a, I32 b) { return a > b ? a : b; };
-  I32 bits = as<I32>(splat(0x1p-120F));
-  for (int k = 0; k < cols; k += kLanes) bits = larger(bits, read<I32>(x + k) & 0x7FFFFFFF);
-  const float largest = as<float>(across_lanes(bits, larger)[0]);
-  if (!(largest <= std::numeric_limits<float>::max())) [[unlikely]] {
-    std::memset(to, 0, cols);
-    return {0, 0, std::numeric_limits<float>::quiet_NaN(), 0};
-  }
-
-  const F32 inverse = splat(127 / largest);
-  const F32 nudge = keep_sum ? mean_rounding_loss(x, cols, inverse) : F32{};
-  I32 sums = {};
-  for (int k = 0; k < cols; k += kLanes) {
-    const F32 rounded = mul_add(read<F32>(x + k), inverse, nudge) + kRoundingPivot;
-    const I32 codes = as<I32>(rounded) - as<std::int32_t>(kRoundingPivot);
-    write_u8(to + k, as<U32>(codes));
-    sums += codes;
-  }
-  const std::int32_t sum = sum_of_lanes(sums);
-  const float scale = largest / 127;
-  return {-zero * sum, static_cast<float>(-sum), scale, static_cast<float>(sum) * scale};
-}
-
-template <class Row>
-[[gnu::flatten]] void prepare_quantized(const Weights& weights, MatrixView row, std::byte* prepared,
-                                        std::int64_t slab_pitch) {
-  int zero = weights.zero;
-  with_byte_decoder(weights,
-                    [&]<class Decoder>(const Decoder&) { zero -= Dot<Decoder::kBits>::kShift; });
-  const int step_cols = weights.step_cols;
-  // With a zero far from the middle a group's weights have a large mean, which multiplies the
-  // error of the activations' sum. Moving the point at which they round up keeps that small.
-  const bool keep_sum = weights.has_zeros;
-  const auto convert = [=](const float* x, int cols, Row& to) {
-    auto* bytes = reinterpret_cast<std::byte*>(to.quads);
-    for (int k = 0, step = 0; k < cols; k += step_cols, ++step) {
-      to.steps[step] = quantize_step(x + k, step_cols, zero, keep_sum, bytes + k);
-    }
-  };
-  prepare_slabs<Row>(weights, row, prepared, slab_pitch, convert);
-}
-
-/// [quad][panel]
-using DecodedQuad = U32[kStripPanels];
 
 /// Stands in for the decoder once a slab has been decoded.
 struct DecodedQuads {
@@ -142,27 +66,16 @@ struct Int8Kernel {
   }
 };
 
-template <class Decoder>
-[[gnu::flatten]] void decode_quads(const Slab& slab, Decoder decoder, DecodedQuad* decoded) {
-  const auto codes = slab.codes;
-  for (unsigned chunk = 0, chunks = slab.chunks; chunk < chunks; ++chunk, decoded += kChunkQuads) {
-    unroll<kStripPanels>([&](int p) {
-      U32 quads[kChunkQuads];
-      unroll<kChunkQuads>([&](int quad) { quads[quad] = decoder.quad({codes[p], chunk}, quad); });
-      unroll<kChunkQuads>([&](int quad) { decoded[quad][p] = quads[quad]; });
-    });
-  }
-}
-
 template <class Row>
 void multiply_fused_int8(const Weights& weights, const Slab& slab, Rows rows) {
   // Decoding needs the other registers.
   constexpr int kFusedAccumulators = kDotAccumulators * 2 / 3;
   StepTerms terms[Row::kCols / kChunkCols];
   read_terms(weights, slab, weights.unit, terms);
+  const Prefetcher prefetcher(weights, slab, ceil_div(rows.count, kFewRows));
   with_byte_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
     const Int8Kernel<Decoder, Dot<Decoder::kBits>> kernel = {weights, slab, terms, decoder};
-    for_each_tile<Row, kFewRows, kFusedAccumulators>(weights, slab, rows, kernel);
+    for_each_tile<Row, kFewRows, kFusedAccumulators>(slab, rows, prefetcher, kernel);
   });
 }
 
@@ -172,9 +85,11 @@ void multiply_decoded_int8(const Weights& weights, const Slab& slab, Rows rows) 
   read_terms(weights, slab, weights.unit, terms);
   alignas(kCacheLine) DecodedQuad decoded[Row::kCols / kQuadCols];
   with_byte_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
-    decode_quads(slab, decoder, decoded);
+    Prefetcher prefetcher(weights, slab, 1 + ceil_div(rows.count, kDotRows));
+    decode_quads(slab, decoder, prefetcher, decoded);
+    prefetcher.skip(slab.chunks);
     const Int8Kernel<DecodedQuads, Dot<Decoder::kBits>> kernel = {weights, slab, terms, {decoded}};
-    for_each_tile<Row, kDotRows, kDotAccumulators>(weights, slab, rows, kernel);
+    for_each_tile<Row, kDotRows, kDotAccumulators>(slab, rows, prefetcher, kernel);
   });
 }
 

@@ -89,9 +89,9 @@ template <class Row, class Convert>
 void prepare_slabs(const Weights& weights, MatrixView row, std::byte* prepared,
                    std::int64_t slab_pitch, const Convert& convert) {
   const std::int64_t total = round_up(weights.layout.padded_cols(), weights.step_cols);
-  for (std::int64_t first = 0; first < total; first += Row::kCols, prepared += slab_pitch) {
+  for (std::int64_t first = 0; first < total; first += weights.slab_cols, prepared += slab_pitch) {
     alignas(kVectorBytes) float floats[Row::kCols];
-    const int cols = static_cast<int>(std::min<std::int64_t>(Row::kCols, total - first));
+    const int cols = static_cast<int>(std::min<std::int64_t>(weights.slab_cols, total - first));
     read_activations(weights, row, first, cols, floats);
     convert(floats, cols, *reinterpret_cast<Row*>(prepared));
   }

@@ -146,14 +146,6 @@ inline void read_offsets(const Weights& weights, const Slab& slab, StepTerms* te
   }
 }
 
-/// Brings a line into L2. Prefetching into L1 would hold one of its few fill buffers for longer.
-inline void prefetch(const std::byte* base, std::ptrdiff_t offset) {
-  // An integer, since the address may lie outside the buffer.
-  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(base) + offset;
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-no-int-to-ptr)
-  asm volatile("");  // GCC deletes calls of a function that only prefetches.
-}
-
 /// Fills one `StepTerms` for each step of the slab, with scales `unit` times the stored ones.
 inline void read_terms(const Weights& weights, const Slab& slab, float unit, StepTerms* terms) {
   const RecordShape& record = weights.layout.record;

@@ -2,6 +2,7 @@
 
 // A tile is the sums of a few rows of A with a few panels, which stay in registers.
 
+#include "backend/cpu/loops/prefetch.hpp"
 #include "backend/cpu/loops/terms.hpp"
 
 namespace nybble::cpu::NYBBLE_PATH {
@@ -14,35 +15,6 @@ constexpr int tile_panels(int rows, int accumulators) {
   return rows * kStripPanels <= accumulators ? kStripPanels : kStripPanels / 2;
 }
 
-/// Spreads the prefetching of the next slab evenly over the work on this one, so that memory is
-/// busy while the multipliers are.
-class Prefetcher {
- public:
-  Prefetcher(const Weights& weights, const Slab& slab, unsigned slab_cols, unsigned tiles)
-      : next_(slab.codes_ahead),
-        due_(next_),
-        pace_(ceil_div(slab_cols * kLanes * weights.format().bits / 8, tiles * slab.chunks)) {}
-
-  /// To be called once for each chunk of each tile of rows.
-  template <int kPanels>
-  void advance(const std::byte* const* codes) {
-    for (due_ += pace_; next_ < due_; next_ += kCacheLine) {
-      unroll<kPanels>([&](int p) { prefetch(codes[p], next_); });
-    }
-  }
-
-  /// Moves on as far as a copy of this did over a tile's `chunks`.
-  void skip(unsigned chunks) {
-    due_ += pace_ * chunks;
-    next_ += (due_ - next_ + kCacheLine - 1) & -kCacheLine;
-  }
-
- private:
-  std::ptrdiff_t next_;
-  std::ptrdiff_t due_;
-  std::ptrdiff_t pace_;
-};
-
 /// What a tile works on.
 template <class Row>
 struct Tile {
@@ -50,10 +22,10 @@ struct Tile {
   StripSums* sums;
   Prefetcher prefetcher;
 
-  Tile(const Weights& weights, const Slab& slab, Rows all, unsigned tiles)
+  Tile(Rows all, Prefetcher start)
       : rows(reinterpret_cast<const Row*>(all.prepared)),
         sums(reinterpret_cast<StripSums*>(all.sums)),
-        prefetcher(weights, slab, Row::kCols, tiles) {}
+        prefetcher(start) {}
 
   void move_down(const Slab& slab, unsigned count) {
     rows += count;
@@ -76,13 +48,15 @@ void run_tile(int rows, const Tile<Row>& tile, const Kernel& kernel) {
 /// Covers the rows with tiles of nearly equal height, at most `kMostRows`, and calls
 /// `kernel.run<rows, panels>(tile, first panel)` on each.
 template <class Row, int kMostRows, int kBudget, class Kernel>
-void for_each_tile(const Weights& weights, const Slab& slab, Rows rows, const Kernel& kernel) {
+void for_each_tile(const Slab& slab, Rows rows, Prefetcher prefetcher, const Kernel& kernel) {
   const unsigned tiles = ceil_div(rows.count, kMostRows);
   const unsigned height = rows.count / tiles;
   const unsigned taller = rows.count % tiles;
-  Tile<Row> tile(weights, slab, rows, tiles);
+  Tile<Row> tile(rows, prefetcher);
+  RangePrefetcher next_rows(rows.ahead, tiles);
   for (unsigned index = 0; index < tiles; ++index) {
     const unsigned count = index < taller ? height + 1 : height;
+    next_rows.advance();
     run_tile<kMostRows, kBudget>(count, tile, kernel);
     tile.move_down(slab, count);
   }
@@ -98,7 +72,8 @@ void for_each_step(const Weights& weights, const Slab& slab, const Tile<Row>& ti
   Prefetcher prefetcher = tile.prefetcher;
   const std::size_t chunks = slab.chunks;
   const std::size_t step_chunks = static_cast<unsigned>(weights.step_cols) / kChunkCols;
-  for (std::size_t chunk = 0, step = 0; chunk < chunks; ++step) {
+  std::size_t chunk = 0;
+  for (std::size_t step = 0, steps = slab.steps; step < steps; ++step) {
     body(step, [&](const auto& inner) {
       const std::size_t end = std::min(chunk + step_chunks, chunks);
       do {

@@ -31,6 +31,14 @@ template <class Vector>
   std::memcpy(to, &vector, sizeof vector);
 }
 
+/// Brings a line into L2. Prefetching into L1 would hold one of its few fill buffers for longer.
+inline void prefetch(const std::byte* base, std::ptrdiff_t offset) {
+  // An integer, since the address may lie outside the buffer.
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(base) + offset;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-no-int-to-ptr)
+  asm volatile("");  // GCC deletes calls of a function that only prefetches.
+}
+
 inline F32 splat(float value) { return value - F32{}; }
 inline I32 splat(std::int32_t value) { return value + I32{}; }
 

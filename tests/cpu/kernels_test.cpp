@@ -1,0 +1,189 @@
+// Where the CPU's loops could go wrong unseen by random products. Runs on each path.
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numbers>
+
+#include "conformance/sweep.hpp"
+#include "format/code_stream.hpp"
+#include "support/pools.hpp"
+
+namespace nybble::test {
+namespace {
+
+/// Weights with scales of 1, whose row i is all `codes[i]`.
+QuantizedMatrix rows_of_codes(const char* name, const std::vector<std::uint8_t>& codes,
+                              std::int64_t k) {
+  Format format = Format::parse(name);
+  format.scale = Scale::f32;
+  const MatrixSpec spec = {format, std::ssize(codes), k};
+  const QuantizedMatrix with_table = random_matrix(spec, 1);
+  return {spec, [&](const MutablePlanes& planes) {
+            std::ranges::copy(with_table.planes().code_table, planes.code_table.begin());
+            const std::vector<float> ones(planes.scales.size() / sizeof(float), 1);
+            std::memcpy(planes.scales.data(), ones.data(), planes.scales.size());
+            for (std::size_t row = 0; row < codes.size(); ++row) {
+              compress_codes(std::vector(k, codes[row]), format.bits,
+                             planes.codes.subspan(row * spec.code_stride()));
+            }
+          }};
+}
+
+bool same(float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); }
+
+// Infinities and NaNs among them. The largest codes also meet the largest activations here, which
+// would saturate 16-bit sums.
+TEST(Codes, EveryOneDecodesExactlyInEveryLoop) {
+  constexpr std::int64_t kDepth = 32;
+  for (const char* format : {"int2", "int3", "int4", "int5", "int6", "int8", "iq4_nl", "mxfp4",
+                             "mxfp6", "mxfp6-e2m3", "mxfp8", "mxfp8-e5m2"}) {
+    std::vector<std::uint8_t> codes(std::size_t{1} << Format::parse(format).bits);
+    for (std::size_t i = 0; i < codes.size(); ++i) codes[i] = i;
+    const QuantizedMatrix b = rows_of_codes(format, codes, kDepth);
+    std::vector<float> weights(codes.size() * kDepth);
+    b.dequantize(weights);
+    for (Case& test : sweep({.n = b.rows(), .k = kDepth}, {1, 9})) {
+      if (test.a != DType::bf16) continue;  // The type that reaches every arithmetic.
+      test.d = DType::f32;
+      const float x = test.m == 1 ? 127 : -127;
+      Product product(test, b);
+      product.a().write(std::vector(test.m * kDepth, x));
+      product.run();
+      const std::vector<float> y = product.d().values();
+      for (std::size_t i = 0; i < y.size(); ++i) {
+        ASSERT_PRED2(same, y[i], kDepth * x * weights[i % codes.size() * kDepth])
+            << format << ", code " << i % codes.size() << ": " << product.describe();
+      }
+    }
+  }
+}
+
+// Small enough for an emulator, where the conformance suite is too slow.
+TEST(Formats, EachMatchesTheReferenceInEveryLoop) {
+  std::size_t count = 0;
+  for (const Family& family : all_families()) {
+    for (const Precision precision : kPrecisions) {
+      for (const std::int64_t m : {1 + (count % 4), 9 + (count % 5)}) {
+        const DType dtype = kDTypes.at(++count % kDTypes.size());
+        EXPECT_TRUE(passes({.family = family,
+                            .m = m,
+                            .n = 18,
+                            .k = m < 9 ? 550 : 150,
+                            .a = dtype,
+                            .precision = precision,
+                            .bias = dtype,
+                            .gated = count % 7 == 0}));
+      }
+    }
+    ++count;
+  }
+}
+
+/// Passes `values` through the epilogue as the bias of a product that is 0.
+std::vector<float> through_epilogue(const std::vector<float>& values, DType d,
+                                    Activation activation) {
+  Product product({.n = std::ssize(values), .d = d, .alpha = 0, .activation = activation});
+  product.problem().epilogue.bias = {values.data(), DType::f32, std::ssize(values)};
+  product.run();
+  return product.d().values();
+}
+
+TEST(Outputs, RoundToNearestEven) {
+  // Ties and their neighbours for both types, at every exponent, with infinities and NaNs.
+  std::vector<float> values;
+  for (std::uint32_t top = 0; top < 512; ++top) {
+    for (const std::uint32_t mantissa : {0x0, 0x1000, 0x1001, 0x3000, 0x8000, 0x8001, 0x18000,
+                                         0x200000, 0x400000, 0x7FEFFF, 0x7FF000, 0x7FFFFF}) {
+      values.push_back(std::bit_cast<float>((top << 23) | mantissa));
+    }
+  }
+  for (const DType d : kDTypes) {
+    const std::vector<float> y = through_epilogue(values, d, Activation::none);
+    for (std::size_t i = 0; i < y.size(); ++i) {
+      ASSERT_PRED2(same, y[i], rounded(values[i], d)) << name_of(d) << " of " << values[i];
+    }
+  }
+}
+
+TEST(Outputs, ActivationsAreAccurateInTheirTailsToo) {
+  const auto exact = [](Activation activation, double x) {
+    if (activation == Activation::gelu) return x / 2 * std::erfc(-x / std::numbers::sqrt2);
+    const double inner = std::sqrt(8 / std::numbers::pi) * (x + (0.044715 * x * x * x));
+    return x / (1 + std::exp(activation == Activation::silu ? -x : -inner));
+  };
+  std::vector<float> values;
+  for (int i = -700; i <= 700; ++i) values.push_back(static_cast<float>(i) / 100);
+  for (const Activation activation : {Activation::gelu, Activation::gelu_tanh, Activation::silu}) {
+    const std::vector<float> y = through_epilogue(values, DType::f32, activation);
+    for (std::size_t i = 0; i < y.size(); ++i) {
+      const double expected = exact(activation, values[i]);
+      ASSERT_NEAR(y[i], expected, 1e-5 * std::fabs(expected)) << "at " << values[i];
+    }
+    EXPECT_TRUE(std::isnan(through_epilogue({std::nanf("")}, DType::f32, activation)[0]));
+  }
+}
+
+TEST(Activations, MayBeOfAnyMagnitude) {
+  for (const float size : {1e-30F, 1e30F}) {
+    for (const Case& test : sweep_families({.n = 8, .k = 128}, {1, 21})) {
+      if (test.a == DType::f16) continue;
+      Product product(test);
+      std::vector<float> x = gaussian(test.m * test.k, 1);
+      for (float& value : x) value *= size;
+      product.a().write(x);
+      EXPECT_TRUE(product.run_and_verify());
+    }
+  }
+}
+
+// Rows too long to stay in cache, so that a block has several strips; then so many that A takes
+// several passes.
+TEST(Large, BlocksOfEveryShapeMatchTheReference) {
+  BackwardPool pool(2);
+  for (const Precision precision : kPrecisions) {
+    for (const Case& test : {Case{.m = 90, .n = 3100, .k = 2100, .precision = precision},
+                             Case{.m = 1100, .n = 3, .k = 9000, .precision = precision}}) {
+      Product product(test);
+      product.options().context.pool = &pool;
+      EXPECT_TRUE(product.run_and_verify());
+    }
+  }
+}
+
+/// Multiplies something else before it runs its tasks, as a pool that steals work may.
+class BusyPool : public BackwardPool {
+ public:
+  explicit BusyPool(Product& other) : BackwardPool(2), other_(other) {}
+  void run(int count, Task task, void* argument) override {
+    other_.run();
+    BackwardPool::run(count, task, argument);
+  }
+
+ private:
+  Product& other_;
+};
+
+TEST(Large, ACallMayStartInsideAnother) {
+  Product inner({.m = 8, .n = 8, .k = 1024, .seed = 2});
+  Product outer({.m = 8, .n = 256, .k = 1024});
+  BusyPool pool(inner);
+  outer.options().context.pool = &pool;
+  EXPECT_TRUE(outer.run_and_verify());
+  EXPECT_GT(pool.tasks_run(), 0);
+}
+
+TEST(Threads, ASmallLayerWakesNone) {
+  Product product({.m = 1, .n = 256, .k = 512});
+  BackwardPool pool(16);
+  product.options().context.pool = &pool;
+  EXPECT_TRUE(product.run_and_verify());
+  EXPECT_EQ(pool.tasks_run(), 0);
+}
+
+}  // namespace
+}  // namespace nybble::test
