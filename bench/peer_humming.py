@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from humming.layer import HummingLayer
+from humming.tune import get_heuristics_config
 
-from gpu_timing import Layer, copies_for, graph_contender
+from gpu_timing import copies_for, graph_contender
 from peer import CHECKED_ROWS, Case, Contender, Floats
 
 FLOAT_FORMATS = {
@@ -31,7 +32,7 @@ def weight_config(case: Case) -> dict[str, Any] | None:
 
 
 @functools.lru_cache(maxsize=1)
-def make_layers(weight: Case) -> tuple[list[Layer], Floats]:
+def make_layers(weight: Case) -> tuple[list[HummingLayer], Floats]:
     floats = torch.randn(weight.n, weight.k, dtype=torch.bfloat16, device="cuda") / 64
     layer = HummingLayer(
         shape_n=weight.n,
@@ -50,4 +51,8 @@ def prepare(case: Case) -> Contender | None:
     if not weight_config(case):
         return None
     layers, first_rows = make_layers(case.weight())
-    return graph_contender(case, layers, first_rows, ROUNDING_BOUND, version("humming-kernels"))
+    # The entry that it would choose itself. Left to do so, it first compiles all the others.
+    table = get_heuristics_config(layers[0].humming_config)
+    tuning = next(entry for above, up_to, entry in table if above < case.m <= up_to)
+    calls = [functools.partial(layer, tuning_config=tuning) for layer in layers]
+    return graph_contender(case, calls, first_rows, ROUNDING_BOUND, version("humming-kernels"))
