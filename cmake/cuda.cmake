@@ -1,5 +1,67 @@
-# Decides whether to build the CUDA back end, and for which GPUs. Sets NYBBLE_HAS_CUDA.
+# Decides whether to build the CUDA back end, and for which GPUs.
 
 set(NYBBLE_HAS_CUDA false)
 set(NYBBLE_HAS_TUNED_GPU_KERNELS false)
 set(NYBBLE_ARCHITECTURE_COUNT 0)
+
+string(TOUPPER "${NYBBLE_CUDA}" cuda_wanted)
+if(cuda_wanted STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    message(STATUS "nybble: no CUDA compiler found, so no CUDA back end")
+    return()
+  endif()
+elseif(NOT cuda_wanted)
+  return()
+endif()
+
+# By default build for the GPUs of this machine, and without any for Hopper and for Ampere and later.
+if(NOT CMAKE_CUDA_ARCHITECTURES AND DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}")
+endif()
+if(NOT CMAKE_CUDA_ARCHITECTURES OR CMAKE_CUDA_ARCHITECTURES STREQUAL "native")
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE capabilities RESULT_VARIABLE failed ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${capabilities}")
+  string(REPLACE "." "" CMAKE_CUDA_ARCHITECTURES "${capabilities}")
+  if(failed OR NOT capabilities)
+    set(CMAKE_CUDA_ARCHITECTURES 80 90)
+  endif()
+endif()
+
+set(NYBBLE_CUDA_ARCHITECTURES "")  # For the plain kernels.
+set(NYBBLE_MMA_ARCHITECTURES "")
+set(NYBBLE_HAS_TMA false)
+list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
+foreach(architecture IN LISTS CMAKE_CUDA_ARCHITECTURES)
+  if(NOT architecture MATCHES "^([0-9]+)[af]?(-real|-virtual)?$")
+    message(FATAL_ERROR "CMAKE_CUDA_ARCHITECTURES holds '${architecture}'; expected numbers such as 80;90")
+  endif()
+  set(capability ${CMAKE_MATCH_1})
+  if(capability EQUAL 90 AND NOT CMAKE_MATCH_2 STREQUAL "-virtual")
+    set(NYBBLE_HAS_TMA true)
+  endif()
+  # PTX for an "a" target runs nowhere that its machine code does not.
+  string(REGEX REPLACE "a$" "a-real" architecture ${architecture})
+  list(APPEND NYBBLE_CUDA_ARCHITECTURES ${architecture})
+  if(capability GREATER_EQUAL 80)
+    list(APPEND NYBBLE_MMA_ARCHITECTURES ${architecture})
+  endif()
+endforeach()
+
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+# CMake knows CUDA_STANDARD 20 only from 3.25.2 on, and Debian 12 has 3.25.1.
+unset(CMAKE_CUDA_STANDARD)
+add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
+find_package(CUDAToolkit 12.0 REQUIRED)
+
+set(NYBBLE_HAS_CUDA true)
+if(NYBBLE_FPA_INTB_GEMM AND NYBBLE_MMA_ARCHITECTURES)
+  set(NYBBLE_HAS_TUNED_GPU_KERNELS true)
+endif()
+list(LENGTH CMAKE_CUDA_ARCHITECTURES NYBBLE_ARCHITECTURE_COUNT)
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^(.+)$" "\"\\1\"" OUTPUT_VARIABLE names)
+list(JOIN names ", " NYBBLE_ARCHITECTURE_NAMES)
+message(STATUS "nybble: CUDA back end for ${CMAKE_CUDA_ARCHITECTURES}")

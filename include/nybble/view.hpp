@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <string_view>
 
@@ -23,8 +24,9 @@ struct BasicMatrixView {
   std::int64_t cols = 0;
   std::int64_t stride = cols;  ///< Elements from one row to the next.
 
-  // NOLINTNEXTLINE(google-explicit-constructor): adding const is implicit, as for a pointer.
-  constexpr operator BasicMatrixView<const void>() const {
+  /// Adding const is implicit, as for a pointer.
+  template <std::same_as<const void> Const>
+  constexpr operator BasicMatrixView<Const>() const {
     return {data, dtype, rows, cols, stride};
   }
 };

@@ -1,0 +1,220 @@
+#pragma once
+
+// What the host hands to kernels. "Tokens" are the rows of A and D, and "rows" those of B.
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/cuda/schemes.hpp"
+#include "backend/cuda/weight_image.hpp"
+#include "layout/packed_layout.hpp"
+#include "nybble/matmul.hpp"
+
+namespace nybble::cuda {
+
+/// Divides numbers up to 2^27 with one multiplication.
+class Divisor {
+ public:
+  constexpr Divisor() : Divisor(1) {}
+  constexpr explicit Divisor(std::uint32_t divisor)
+      : shift_(27 + static_cast<int>(std::bit_width(divisor - 1))),
+        multiplier_(static_cast<std::uint32_t>(ceil_div(std::uint64_t{1} << shift_, divisor))) {}
+
+  [[nodiscard]] constexpr int divide(int value) const {
+    return static_cast<int>((std::uint64_t{static_cast<std::uint32_t>(value)} * multiplier_) >>
+                            shift_);
+  }
+
+ private:
+  int shift_;
+  std::uint32_t multiplier_;
+};
+
+/// How to read two neighbouring floats of any type without a branch: take a word for each, and
+/// move the float's bytes to its top.
+struct FloatPair {
+  int size_shift;
+  int odd_word;
+  std::uint32_t even_bytes;
+  std::uint32_t odd_bytes;
+  int is_f16;
+
+  static constexpr FloatPair of(Scale type) {
+    if (type == Scale::f32) return {3, 4, 0x3210, 0x3210, 0};
+    return {2, 0, 0x1044, 0x3244, type == Scale::f16 ? 1 : 0};
+  }
+};
+
+struct Weights {
+  const std::byte* codes;
+  const std::byte* records;
+  const RowRange* row_ranges;
+  const float* unit_table;
+  const float* nested_table;
+  const float* nested_offset;
+  const float* nested_scales;
+  std::int64_t panel_record_bytes;
+  int panels;
+  int tiles;
+  int groups;  ///< In a row, without padding: what nested scales count.
+  Divisor group_steps;
+  RecordShape record;
+  FloatPair floats;
+  Scale scale;
+  Offset offset;
+
+  [[nodiscard]] constexpr int group_at(int step) const { return group_steps.divide(step); }
+  /// Where, in a panel's records, the window starts that holds all that a tile and those after it
+  /// need.
+  [[nodiscard]] constexpr std::int64_t window_at(int tile) const {
+    return record.header_at(std::int64_t{group_at(tile * kTileSteps)});
+  }
+};
+
+/// In the kernel's type and in the order of B's stored columns, each row aligned to 16 bytes.
+struct Activations {
+  const void* data;
+  std::int64_t stride;
+  int tokens;
+  int cols;
+};
+
+struct Output {
+  MutableMatrixView d;
+  Epilogue epilogue;
+  const std::int32_t* device_rows;
+  int rows;            ///< N
+  bool simple;         ///< Aligned pairs, and no more to the epilogue than alpha and a bias.
+  bool aligned_pairs;  ///< Two neighbours in D can be stored at once.
+};
+
+struct Range {
+  int begin;
+  int size;
+};
+
+/// [0, total) cut into nearly equal pieces, the longer ones first.
+class Partition {
+ public:
+  constexpr Partition() : Partition(0, 1) {}
+  constexpr Partition(int total, int pieces)
+      : pieces_(pieces), shortest_(total / pieces), longer_(total % pieces) {}
+
+  [[nodiscard]] constexpr int pieces() const { return pieces_; }
+  [[nodiscard]] constexpr int longest() const { return shortest_ + (longer_ != 0 ? 1 : 0); }
+  constexpr Range operator[](int index) const {
+    return {(index * shortest_) + (index < longer_ ? index : longer_),
+            shortest_ + (index < longer_ ? 1 : 0)};
+  }
+
+ private:
+  int pieces_;
+  int shortest_;
+  int longer_;
+};
+
+/// How the work is cut up. A block of threads is `row_teams` x `k_teams` teams. A team is a warp
+/// where it uses mma.sync, and a warpgroup where it uses wgmma; `KernelShape` gives its rows.
+struct Tiling {
+  int tokens = 0;  ///< In a tile of D.
+  int row_teams = 1;
+  int k_teams = 1;
+  int splits = 1;       ///< Blocks that share one tile's K.
+  int stages = 0;       ///< In a ring. The mma loop has one ring for each k team.
+  Divisor k_team_of{};  ///< Of a warp.
+  int token_tiles = 0;
+  Partition row_tiles{};  ///< Of the rows, in units of a team's.
+  Partition depths{};     ///< Of K, in units of a stage's, among the rings that share a tile of D.
+  bool direct = false;    ///< Sums go from registers straight to D, and blocks take many tiles.
+
+  // Memory is kept busy between kernels by letting the next start `release_lead` stages before
+  // this one's last load, and ask L2 for its own first `prefetch_stages`.
+  int release_lead = 0;
+  int prefetch_stages = 0;
+
+  // A stage is the activations, then each panel's codes, then each panel's window of records.
+  int stage_tokens = 0;
+  int codes_at = 0;
+  int windows_at = 0;
+  int window_bytes = 0;
+  int stage_bytes = 0;
+  // The tma loop's, from the start of the ring.
+  int sums_at = 0;
+  int barriers_at = 0;
+};
+
+struct Arguments {
+  Weights b;
+  Activations a;
+  Output out;
+  Tiling tiling;
+  void* partials;  ///< Where the mma loop splits K.
+};
+
+/// A `CUtensorMap`.
+struct alignas(64) TensorMap {
+  std::uint64_t opaque[16];
+};
+
+struct TensorMaps {
+  TensorMap activations;
+  TensorMap last_activations;  ///< Takes more copies, but can end anywhere in a row.
+  TensorMap codes;
+  TensorMap records;
+};
+
+/// For the kernel that makes `Activations` of an A that is not fit to be used as it is.
+struct Staging {
+  MatrixView from;
+  const std::int32_t* permutation;  ///< May be null.
+  int stored_cols;
+  MutableMatrixView to;
+};
+
+// Shapes that the host must know to launch the kernels.
+inline constexpr int kPlainTokens = 4;
+inline constexpr int kPlainWarps = 8;
+inline constexpr int kElementwiseThreads = 256;
+inline constexpr int kMaxMmaStages = 6;
+inline constexpr int kMaxTmaStages = 12;
+inline constexpr int kMmaTokenBytes = (kTile.cols * 2) + 16;  ///< Padded against bank conflicts.
+inline constexpr int kSwizzleCols = 64;
+inline constexpr int kPairTableBytes = 256 * kLanes * 4;
+inline constexpr int kUnitBytes = kStripRows * 8 * 4;  ///< The sums of a strip for eight tokens.
+inline constexpr int kTmaBarrierBytes = ((2 * kMaxTmaStages) + 1) * 8;
+
+/// What follows from a kernel's loop and the height of its tile.
+struct KernelShape {
+  Loop loop;
+  int tokens;
+
+  /// A wgmma takes as long to issue for 8 tokens as for 32, and more than twice an mma.sync.
+  [[nodiscard]] constexpr bool uses_wgmma() const { return loop == Loop::tma && tokens >= 32; }
+  [[nodiscard]] constexpr int team_warps() const { return uses_wgmma() ? 4 : 1; }
+  [[nodiscard]] constexpr int team_panels() const { return uses_wgmma() || tokens == 64 ? 2 : 1; }
+  [[nodiscard]] constexpr int team_strips() const { return team_panels() * kTileStrips; }
+  [[nodiscard]] constexpr int warp_strips() const { return team_strips() / team_warps(); }
+  /// Whether a stage has room only for the tokens that there are.
+  [[nodiscard]] constexpr bool trims_stages() const { return tokens <= 16; }
+  /// Units of sums that a warp finishes together, so that their latencies overlap.
+  [[nodiscard]] constexpr int units_at_once() const {
+    return tokens >= 64 ? 4 : (tokens >= 16 ? 2 : 1);
+  }
+  /// The highest tile needs the registers that a whole warpgroup of producers gives up.
+  [[nodiscard]] constexpr int producer_warps() const {
+    if (loop != Loop::tma) return 0;
+    return tokens == 128 ? 4 : 1;
+  }
+  /// The warps that a multiprocessor's registers must suffice for. Low tiles leave room for the
+  /// next kernel's blocks.
+  [[nodiscard]] constexpr int resident_warps(const Scheme& scheme) const {
+    if (loop == Loop::mma) return tokens <= 16 ? 20 : 512 / tokens;
+    const bool one_scale = scheme.scale_steps == kTileSteps;
+    if (tokens == 8) return one_scale ? 32 : 24;
+    if (tokens == 16) return one_scale ? 24 : 20;
+    return tokens == 32 && one_scale ? 28 : 20;
+  }
+};
+
+}  // namespace nybble::cuda

@@ -1,0 +1,149 @@
+#include "backend/backend.hpp"
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "backend/cuda/gpu.hpp"
+#include "backend/cuda/runtime.hpp"
+#include "backend/cuda/weight_image.hpp"
+
+namespace nybble::cuda {
+namespace {
+
+bool is_on_device(const void* pointer) {
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, pointer), "locating memory");
+  return attributes.type == cudaMemoryTypeDevice;
+}
+
+/// Ranking all candidates takes longer than a launch, and a model repeats a few jobs.
+const Plan& remembered_choice(const Capabilities& gpu, const Job& job) {
+  struct Entry {
+    const Capabilities* gpu = nullptr;
+    Job job;
+    Plan plan;
+  };
+  constexpr std::size_t kEntries = 32;
+  thread_local std::array<Entry, kEntries> entries;
+  thread_local std::size_t oldest = 0;
+  for (const Entry& entry : entries) {
+    if (entry.gpu == &gpu && entry.job == job) return entry.plan;
+  }
+  Entry& entry = entries[oldest++ % kEntries];
+  entry = {&gpu, job, choose(gpu, job)};
+  return entry.plan;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int index) : gpu_(index) {}
+
+  [[nodiscard]] DeviceInfo info() const override {
+    return {{DeviceKind::cuda, gpu_.index()},
+            gpu_.model(),
+            path(),
+            gpu_.capabilities().multiprocessors};
+  }
+
+  [[nodiscard]] std::shared_ptr<void> allocate(std::size_t size) const override {
+    const CurrentDevice current(gpu_.index());
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, size),
+          concat("allocating ", size, " bytes on the ", gpu_.model()).c_str());
+    return {memory, cudaFree};
+  }
+
+  void copy(void* to, const void* from, std::size_t size, const Context& context) const override {
+    const CurrentDevice current(gpu_.index());
+    check(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream_of(context)), "copying");
+    if (!is_on_device(to) || !is_on_device(from)) synchronize(context);
+  }
+
+  void synchronize(const Context& context) const override {
+    const CurrentDevice current(gpu_.index());
+    check(cudaStreamSynchronize(stream_of(context)), "waiting for the stream");
+  }
+
+  [[nodiscard]] std::size_t packed_size(const MatrixSpec& spec) const override {
+    return ImageLayout(spec).size;
+  }
+
+  void pack(const QuantizedMatrix& matrix, std::span<std::byte> memory,
+            const Context& context) const override {
+    const Buffer image(Device{}, memory.size());
+    write_image(matrix, {static_cast<std::byte*>(image.data()), image.size()}, context);
+    copy(memory.data(), image.data(), image.size(), context);
+  }
+
+  [[nodiscard]] QuantizedMatrix unpack(const PackedMatrix& matrix,
+                                       const Context& context) const override {
+    const Buffer image(Device{}, matrix.size());
+    copy(image.data(), matrix.data(), image.size(), context);
+    return read_image(matrix.spec(), {static_cast<std::byte*>(image.data()), image.size()},
+                      context);
+  }
+
+  [[nodiscard]] std::string kernel_name(const Problem& problem,
+                                        const Options& options) const override {
+    return concat("cuda/", path(), '/', plan_for(problem, options).name());
+  }
+
+  [[nodiscard]] std::size_t workspace_size(const Problem& problem,
+                                           const Options& /*options*/) const override {
+    return gpu_.workspace_size(problem);
+  }
+
+  void matmul(const Problem& problem, const Options& options) const override {
+    gpu_.run(plan_for(problem, options), problem, options);
+  }
+
+ private:
+  [[nodiscard]] std::string path() const { return concat("sm_", gpu_.capabilities().architecture); }
+  [[nodiscard]] const Plan& plan_for(const Problem& problem, const Options& options) const {
+    return remembered_choice(gpu_.capabilities(), job_of(problem, options));
+  }
+
+  Gpu gpu_;
+};
+
+struct Census {
+  int count = 0;
+  cudaError_t status = cudaGetDeviceCount(&count);
+};
+
+const Census& census() {
+  static const Census kCensus;
+  return kCensus;
+}
+
+}  // namespace
+
+int device_count() { return census().status == cudaSuccess ? census().count : 0; }
+
+const Backend& backend(int index) {
+  if (census().status != cudaSuccess) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    fail(ErrorKind::no_device, "no device cuda:", index, ": ",
+         driver == 0 ? "no NVIDIA driver is installed" : cudaGetErrorString(census().status));
+  }
+  if (index < 0 || index >= device_count()) {
+    fail(ErrorKind::no_device, "no device cuda:", index, ": the driver shows ", device_count(),
+         " GPU(s)");
+  }
+  struct Slot {
+    std::mutex creating;
+    std::unique_ptr<CudaBackend> backend;
+  };
+  static std::vector<Slot> slots(device_count());
+  Slot& slot = slots[index];
+  const std::scoped_lock lock(slot.creating);
+  if (!slot.backend) slot.backend = std::make_unique<CudaBackend>(index);
+  return *slot.backend;
+}
+
+}  // namespace nybble::cuda

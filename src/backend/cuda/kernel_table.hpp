@@ -1,0 +1,45 @@
+#pragma once
+
+// How host code finds kernels. Each scheme's kernels are compiled apart, and a build may leave
+// some out.
+
+#include <cstddef>
+
+#include "backend/cuda/schemes.hpp"
+#include "nybble/view.hpp"
+
+namespace nybble::cuda {
+
+/// True if this build holds the scheme's kernels for the loop.
+bool is_built(Loop loop, int scheme);
+
+/// The kernel for a scheme that is built, and a tile for which `has_kernel` holds.
+const void* kernel_for(Loop loop, int scheme, DType type, int tokens);
+
+const void* plain_entry(int scheme);
+const void* staging_entry();
+const void* reduction_entry();
+
+/// Defined by the loop's source, once for each scheme.
+template <Loop kLoop, int kScheme>
+const void* scheme_kernel(DType type, int tokens);
+
+/// Instantiates all of a scheme's kernels, and returns the one asked for.
+template <Loop kLoop, int kIndex, template <int, DType, int> class Entry,
+          std::size_t kTileIndex = 0>
+const void* find_kernel(DType type, int tokens) {
+  constexpr Scheme kScheme = kSchemes[kIndex].scheme;
+  constexpr int kTokens = kTokenTiles[kTileIndex];
+  if constexpr (has_kernel(kLoop, kScheme, kTokens)) {
+    if (tokens == kTokens) {
+      return type == DType::f16 ? Entry<kIndex, DType::f16, kTokens>::address()
+                                : Entry<kIndex, DType::bf16, kTokens>::address();
+    }
+  }
+  if constexpr (kTileIndex + 1 < kTokenTiles.size()) {
+    return find_kernel<kLoop, kIndex, Entry, kTileIndex + 1>(type, tokens);
+  }
+  return nullptr;
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,171 @@
+// The kernel that takes any problem on any GPU, in f32, and the small kernels around the loops.
+
+#include <cmath>
+
+#include "backend/cuda/kernel_table.hpp"
+#include "backend/cuda/kernels/epilogue.cuh"
+#include "backend/cuda/kernels/run.cuh"
+
+namespace nybble::cuda {
+namespace {
+
+template <Scheme kScheme>
+NYBBLE_DEVICE float value_of(const Weights& b, int code) {
+  if constexpr (kScheme.code == Code::integer) return static_cast<float>(code);
+  if constexpr (kScheme.code == Code::table) return b.unit_table[code];
+  // With its mantissa in f16's place, the code reads as its value times a power of two.
+  constexpr FloatFields kFields = fields_of(kScheme.code);
+  constexpr float kToValue = power_of_two(15 - kFields.bias());
+  constexpr int kSign = 1 << (kScheme.bits - 1);
+  const auto magnitude = static_cast<std::uint16_t>((code % kSign) << (10 - kFields.mantissa));
+  if (kScheme.code == Code::e4m3 && code % kSign == kSign - 1) return NAN;
+  return __half2float(__ushort_as_half(magnitude)) * (code >= kSign ? -kToValue : kToValue);
+}
+
+/// Adds a lane's share of one tile of a strip to sums[token], for its two rows.
+template <Scheme kScheme>
+NYBBLE_DEVICE void multiply_tile(const Arguments& args, const float* values, int strip, int tile,
+                                 float2 gain, const float* activations, int tokens,
+                                 float2 (&sums)[kPlainTokens]) {
+  constexpr FragmentMap kMap = kScheme.map();
+  constexpr int kTileBytes = kMap.tile_bytes();
+  const Weights& b = args.b;
+  const std::int64_t panel = strip / kTileStrips;
+  const std::byte* codes = b.codes + (((panel * b.tiles) + tile) * kTileBytes);
+  const Window window{b.records + (panel * b.panel_record_bytes) + b.window_at(tile), tile};
+  int group = -1;
+  float2 scale = {};
+  typename Record<kScheme>::Offsets offsets = {};
+#pragma unroll 1
+  for (int index = 0; index < kStripRuns; ++index) {
+    const Run<kMap> run(codes, strip % kTileStrips, index);
+    unrolled<kRunSteps>([&](auto run_step) {
+      constexpr int kRunStep = decltype(run_step)::value;
+      const int step = (index * kRunSteps) + kRunStep;
+      if (const int next = b.group_at((tile * kTileSteps) + step); next != group) {
+        const Record<kScheme> record(b, window, tile, step, lane_row(strip * kStripRows));
+        group = next;
+        scale = record.scales() * gain;
+        offsets = record.zeros_and_biases();
+        offsets.bias = offsets.bias * gain;
+      }
+      float w[8];
+      unrolled<8>([&](auto slot) {
+        constexpr int kSlot = decltype(slot)::value;
+        const float value =
+            values[run.template gather<(8 * kRunStep) + kSlot, Placement{0}, false>(0)];
+        w[kSlot] = kSlot / 2 % 2 == 0 ? fmaf(value - offsets.zero.x, scale.x, offsets.bias.x)
+                                      : fmaf(value - offsets.zero.y, scale.y, offsets.bias.y);
+      });
+      const float* x =
+          activations + (tile * kTile.cols) + (step * kStepCols) + (lane_index() % 4 * 2);
+#pragma unroll
+      for (int token = 0; token < kPlainTokens; ++token) {
+        if (token >= tokens) break;
+        const float2 low = *reinterpret_cast<const float2*>(x + (token * args.a.stride));
+        const float2 high = *reinterpret_cast<const float2*>(x + (token * args.a.stride) + 8);
+        float2& sum = sums[token];
+        sum.x = fmaf(w[5], high.y, fmaf(w[4], high.x, fmaf(w[1], low.y, fmaf(w[0], low.x, sum.x))));
+        sum.y = fmaf(w[7], high.y, fmaf(w[6], high.x, fmaf(w[3], low.y, fmaf(w[2], low.x, sum.y))));
+      }
+    });
+  }
+}
+
+/// A block takes one strip and a few tokens at a time, and its warps split K.
+template <int kIndex>
+__global__ __launch_bounds__(kPlainWarps* kLanes) void plain_kernel(
+    const __grid_constant__ Arguments args) {
+  constexpr Scheme kScheme = kSchemes[kIndex].scheme;
+  constexpr int kPairs = kStripRows / 2;
+  __shared__ float values[1 << kScheme.bits];
+  __shared__ float2 partials[kPlainWarps][kPlainTokens][kPairs];
+  release_next_kernel();
+  await_previous_kernel();
+  if (thread_index() < (1 << kScheme.bits))
+    values[thread_index()] = value_of<kScheme>(args.b, thread_index());
+
+  const int strip = static_cast<int>(blockIdx.x);
+  const int warp = warp_index();
+  const PairRange range(args.b, lane_row(strip * kStripRows));
+  const Writer writer(args.out);
+  for (int first = static_cast<int>(blockIdx.y) * kPlainTokens; first < writer.tokens();
+       first += static_cast<int>(gridDim.y) * kPlainTokens) {
+    __syncthreads();
+    const float* activations = static_cast<const float*>(args.a.data) + (first * args.a.stride);
+    float2 sums[kPlainTokens] = {};
+    for (int tile = warp; tile < args.b.tiles; tile += kPlainWarps) {
+      multiply_tile<kScheme>(args, values, strip, tile, range.gain, activations,
+                             writer.tokens() - first, sums);
+    }
+#pragma unroll
+    for (int token = 0; token < kPlainTokens; ++token) {
+      float2 sum = sums[token];
+      for (const int other : {1, 2}) {
+        sum = {sum.x + __shfl_xor_sync(kAllLanes, sum.x, other),
+               sum.y + __shfl_xor_sync(kAllLanes, sum.y, other)};
+      }
+      if (lane_index() % 4 == 0) partials[warp][token][lane_index() / 4] = sum * range.factor;
+    }
+    __syncthreads();
+    if (thread_index() < kPlainTokens * kPairs) {
+      const int token = thread_index() / kPairs;
+      const int pair = thread_index() % kPairs;
+      float2 total = {};
+      for (const auto& part : partials)
+        total = {total.x + part[token][pair].x, total.y + part[token][pair].y};
+      writer.write(first + token, (strip * kStripRows) + (2 * pair), total);
+    }
+  }
+}
+
+/// Gathers, converts and pads A. A block's threads take neighbouring columns.
+__global__ __launch_bounds__(kElementwiseThreads) void staging_kernel(
+    const __grid_constant__ Staging args) {
+  release_next_kernel();
+  await_previous_kernel();
+  const int col = (static_cast<int>(blockIdx.x) * kElementwiseThreads) + thread_index();
+  if (col >= args.to.cols) return;
+  int source = col < args.stored_cols ? col : -1;
+  if (args.permutation != nullptr && source >= 0) source = args.permutation[col];
+#pragma unroll 4
+  for (std::int64_t token = blockIdx.y; token < args.to.rows; token += gridDim.y) {
+    const float value = source >= 0 ? load_element(args.from.data, args.from.dtype,
+                                                   (token * args.from.stride) + source)
+                                    : 0;
+    store_element(args.to.data, args.to.dtype, (token * args.to.stride) + col, value);
+  }
+}
+
+/// Adds up what the mma loop's splits left in the workspace, and writes D.
+__global__ __launch_bounds__(kElementwiseThreads) void reduction_kernel(
+    const __grid_constant__ Arguments args) {
+  release_next_kernel();
+  await_previous_kernel();
+  const int strip =
+      static_cast<int>((blockIdx.x * kElementwiseThreads / kLanes) + (threadIdx.x / kLanes));
+  if (strip * kStripRows >= args.out.rows) return;
+  const int octet = static_cast<int>(blockIdx.y);
+  const Writer writer(args.out);
+  float4 total[1];
+  add_up(split_sums(args, strip, octet), args.tiling.splits, total);
+  writer.write_units(writer.target(8 * octet, strip), total);
+}
+
+template <std::size_t kIndex = 0>
+const void* find_plain_kernel(std::size_t scheme) {
+  constexpr Scheme kScheme = kSchemes[kIndex].scheme;
+  if constexpr (kScheme.is_general()) {
+    if (scheme == kIndex) return reinterpret_cast<const void*>(&plain_kernel<kIndex>);
+  }
+  if constexpr (kIndex + 1 < kSchemes.size()) return find_plain_kernel<kIndex + 1>(scheme);
+  return nullptr;
+}
+
+}  // namespace
+
+const void* plain_entry(int scheme) { return find_plain_kernel(scheme); }
+const void* staging_entry() { return reinterpret_cast<const void*>(&staging_kernel); }
+const void* reduction_entry() { return reinterpret_cast<const void*>(&reduction_kernel); }
+
+}  // namespace nybble::cuda

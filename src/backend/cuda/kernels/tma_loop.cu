@@ -1,0 +1,280 @@
+// Hopper's main loop. One thread feeds a ring of stages through the tensor copy engine, and teams
+// of consumers decode weights into registers, as the tensor cores' A operand. Up to 16 tokens a
+// team is a warp on mma.sync. Beyond, it is a warpgroup on wgmma, whose flexible dimension the
+// tokens are, and which reads them straight from the stage.
+//
+// With few tiles of D, the blocks of a cluster split K and add up their sums through shared memory.
+// With many, each block takes tile after tile, and the producer runs ahead into the next.
+
+#include "backend/cuda/kernel_table.hpp"
+#include "backend/cuda/kernels/decoder.cuh"
+#include "backend/cuda/kernels/exchange.cuh"
+#include "backend/cuda/kernels/mma_tile.cuh"
+#include "backend/cuda/kernels/tma_ring.cuh"
+
+namespace nybble::cuda {
+namespace {
+
+constexpr int kReadyBarrier = 1;
+constexpr int kConsumerBarrier = 2;
+constexpr int kSwizzleBytes = kSwizzleCols * 2;
+
+/// Queues a strip's wgmmas for one tile in batches, decoding each while the one before it runs.
+/// `on_earlier_done` is called once all wgmmas of earlier tiles have finished.
+template <DType kType, class Decoder, int kSums, class Callback>
+NYBBLE_DEVICE void multiply_with_wgmma(Decoder& decoder, const std::byte* codes, int strip,
+                                       std::uint64_t activations, float (&sums)[kSums],
+                                       Callback on_earlier_done) {
+  constexpr int kTokens = 2 * kSums;
+  constexpr int kBatch = kTokens == 32 ? 2 : 4;
+  // The highest tile has registers for one batch only; other teams fill the gap.
+  constexpr int kPending = kTokens == 128 ? 0 : 1;
+  const typename Decoder::Codes runs[] = {{codes, strip, 0}, {codes, strip, 1}};
+  unrolled<kTileSteps / kBatch>([&](auto batch) {
+    constexpr int kFirst = decltype(batch)::value * kBatch;
+    constexpr int kRun = kFirst / kRunSteps;
+    Fragment weights[kBatch];
+    unrolled<kBatch>([&](auto i) {
+      weights[i] = decoder.template fragment<kFirst + decltype(i)::value>(runs[kRun]);
+    });
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int at = (kRun * kTokens * kSwizzleBytes) + ((kFirst + i) % kRunSteps * kStepCols * 2);
+      wgmma<kType>(sums, weights[i], activations + (at / 16));
+    }
+    wgmma_commit();
+    if constexpr (kFirst == 0 && kPending == 0) on_earlier_done();
+    wgmma_await<kPending>();
+    if constexpr (kFirst == 0 && kPending != 0) on_earlier_done();
+  });
+}
+
+/// A consumer warp.
+template <Scheme kScheme, DType kType, KernelShape kShape>
+class Consumer {
+  using Decoder = StripDecoder<kScheme, kType>;
+  static constexpr int kStrips = kShape.warp_strips();
+  static constexpr int kOctets = kShape.tokens / 8;
+  static constexpr int kTileBytes = kScheme.map().tile_bytes();
+  using Decoders = Decoder[kStrips];
+  using Sums = float[kStrips][kShape.tokens / 2];
+
+ public:
+  NYBBLE_DEVICE Consumer(const Arguments& args, std::byte* shared, Cursor cursor, int warp)
+      : args_(args),
+        tiling_(args.tiling),
+        pair_table_(shared),
+        ring_(shared + Decoder::kTableBytes),
+        cursor_(cursor),
+        warp_(warp),
+        k_team_(tiling_.k_team_of.divide(warp)),
+        strip_((warp - (k_team_ * tiling_.row_teams * kShape.team_warps())) * kStrips) {}
+
+  NYBBLE_DEVICE void run() {
+    Item item(tiling_);
+    prefetch_line(args_.b.row_ranges + row_of(item, 0) + (lane_index() % (kStrips * kStripRows)));
+    touch(args_);
+    sync_threads(kReadyBarrier, (warps() + 1) * kLanes);
+    if (tiling_.splits > 1) cluster_arrive();
+    await_previous_kernel();
+    if constexpr (Decoder::kTableBytes != 0) {
+      fill_pair_table<kType>(args_.b, pair_table_, warps() * kLanes);
+      sync_threads(kConsumerBarrier, warps() * kLanes);
+    }
+    // Once this passes, the other blocks' barriers are ready for sums.
+    if (tiling_.splits > 1) cluster_await();
+
+    for (;; item.advance(tiling_)) {
+      Decoders decoders;
+#pragma unroll
+      for (int i = 0; i < kStrips; ++i)
+        decoders[i] = Decoder(args_.b, row_of(item, i), pair_table_);
+      Sums sums = {};
+      multiply(item, decoders, sums);
+      if (!tiling_.direct) {
+        exchange(item, decoders, sums);
+        break;
+      }
+      if (has_rows(item)) write_directly(item, decoders, sums);
+      if (item.is_last(tiling_)) break;
+    }
+  }
+
+ private:
+  [[nodiscard]] NYBBLE_DEVICE int warps() const {
+    return tiling_.row_teams * tiling_.k_teams * kShape.team_warps();
+  }
+  /// Some items are a team short.
+  [[nodiscard]] NYBBLE_DEVICE bool has_rows(const Item& item) const {
+    return strip_ < item.teams().size * kShape.team_strips();
+  }
+  [[nodiscard]] NYBBLE_DEVICE int strip_of(const Item& item, int index) const {
+    return (item.teams().begin * kShape.team_strips()) + strip_ + index;
+  }
+  /// Strips past the last panel read its constants, and nobody reads their sums.
+  [[nodiscard]] NYBBLE_DEVICE int row_of(const Item& item, int index) const {
+    return min(strip_of(item, index), (args_.b.panels * kTileStrips) - kStrips + index) *
+           kStripRows;
+  }
+
+  /// Takes the item's stages from the ring. Each holds one tile for each k team.
+  NYBBLE_DEVICE void multiply(const Item& item, Decoders& decoders, Sums& sums) {
+    const Range depth = tiling_.depths[cluster_rank()];
+    const int panel = strip_ / kTileStrips;
+    const int codes_at = tiling_.codes_at + (((panel * tiling_.k_teams) + k_team_) * kTileBytes);
+    const int window_at = tiling_.windows_at + (panel * tiling_.window_bytes);
+    const int end = (depth.begin + depth.size) * tiling_.k_teams;
+    const int busy_end = has_rows(item) ? min(end, args_.b.tiles - k_team_) : 0;
+    const auto release = [](Barrier drained) {
+      if (lane_index() == 0) drained.arrive();
+    };
+
+    int first = depth.begin * tiling_.k_teams;
+    Barrier held = {};  // wgmmas go on reading a stage after they are queued.
+    const auto release_held = [&] {
+      if (held.address != 0) release(held);
+    };
+#pragma unroll 1
+    for (; first < busy_end; first += tiling_.k_teams) {
+      const std::byte* stage = ring_ + (cursor_.stage() * tiling_.stage_bytes);
+      const Window window{stage + window_at, first};
+      cursor_.await_filled();
+      if constexpr (kShape.uses_wgmma()) {
+        decoders[0].begin_tile(window, first + k_team_);
+        const std::uint32_t activations =
+            shared_address(stage) + (k_team_ * kShape.tokens * kTile.cols * 2);
+        multiply_with_wgmma<kType>(decoders[0], stage + codes_at, strip_ % kTileStrips,
+                                   describe_activations(activations), sums[0], release_held);
+        held = cursor_.drained();
+      } else {
+        multiply_with_mma<kType>(
+            decoders, window, tiling_.window_bytes, first + k_team_, stage + codes_at, sums,
+            [&](int octet, int step) { return shared_address(stage) + swizzled(octet, step); });
+        __syncwarp();
+        release(cursor_.drained());
+      }
+      cursor_.advance(tiling_.stages);
+    }
+    if constexpr (kShape.uses_wgmma()) {
+      wgmma_await<0>();
+      pin(sums[0]);
+      release_held();
+    }
+#pragma unroll 1
+    for (; first < end; first += tiling_.k_teams) {
+      cursor_.await_filled();
+      release(cursor_.drained());
+      cursor_.advance(tiling_.stages);
+    }
+  }
+
+  /// The lane's place in a stage's activations, which are [chunk of 64 columns][token], with the
+  /// 16-byte pieces of each line permuted by the line's number.
+  [[nodiscard]] NYBBLE_DEVICE int swizzled(int octet, int step) const {
+    const int token = min((8 * octet) + (lane_index() % 8), tiling_.stage_tokens - 1);
+    const int line = (((k_team_ * kStripRuns) + (step / kRunSteps)) * tiling_.stage_tokens) + token;
+    const int piece = (step % kRunSteps * 2) + (lane_index() / 8);
+    return (line * kSwizzleBytes) + ((piece ^ (line & 7)) * 16);
+  }
+
+  NYBBLE_DEVICE void write_directly(const Item& item, const Decoders& decoders,
+                                    const Sums& sums) const {
+    const Writer writer(args_.out);
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) {
+      const Writer::Target target = writer.target(item.first_token(), strip_of(item, i));
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        writer.write_simple_unit(
+            kType, target, 8 * octet,
+            unit_of(sums[i], octet, Decoder::kSumScale, decoders[i].factors()));
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void exchange(const Item& item, const Decoders& decoders, const Sums& sums) const {
+    // Where the sums take the ring's place, all who get some must be done with theirs.
+    if (tiling_.sums_at == 0) {
+      if (tiling_.splits > 1) {
+        cluster_arrive();
+        cluster_await();
+      } else {
+        sync_threads(kConsumerBarrier, warps() * kLanes);
+      }
+    }
+    const Exchange<kShape> exchange(args_, item, ring_, cursor_.summed());
+    if (has_rows(item)) {
+#pragma unroll
+      for (int i = 0; i < kStrips; ++i)
+        exchange.send(k_team_, strip_ + i, sums[i], Decoder::kSumScale, decoders[i].factors());
+    }
+    exchange.receive_and_write(args_, Writer(args_.out), warp_, warps());
+  }
+
+  const Arguments& args_;
+  const Tiling& tiling_;
+  std::byte* pair_table_;
+  std::byte* ring_;
+  Cursor cursor_;
+  int warp_;
+  int k_team_;
+  int strip_;  ///< The warp's first, among the item's.
+};
+
+template <int kIndex, DType kType, int kTokens>
+__global__ __launch_bounds__(
+    KernelShape(Loop::tma, kTokens).resident_warps(kSchemes[kIndex].scheme) * kLanes,
+    1) void tma_kernel(const __grid_constant__ Arguments args,
+                       const __grid_constant__ TensorMaps maps) {
+  constexpr Scheme kScheme = kSchemes[kIndex].scheme;
+  constexpr KernelShape kShape{Loop::tma, kTokens};
+  constexpr bool kTradesRegisters = kShape.producer_warps() > 1;
+  extern __shared__ __align__(1024) std::byte shared[];
+  const Tiling& tiling = args.tiling;
+  const std::uint32_t ring = shared_address(shared) + StripDecoder<kScheme, kType>::kTableBytes;
+  const std::uint32_t barriers = ring + tiling.barriers_at;
+  const int consumers = tiling.row_teams * tiling.k_teams * kShape.team_warps();
+  const int warp = warp_index();
+
+  if (warp < consumers) {
+    if constexpr (kTradesRegisters) grow_registers<112>();
+    Consumer<kScheme, kType, kShape>(args, shared, Cursor(barriers), warp).run();
+  } else {
+    if constexpr (kTradesRegisters) shrink_registers<32>();
+    if (warp == consumers) {
+      if (lane_index() < tiling.stages) {
+        const Cursor cursor(barriers, lane_index());
+        cursor.filled().initialize(1);
+        cursor.drained().initialize(consumers);
+        if (lane_index() == 0) cursor.summed().initialize(consumers);
+        publish_barriers();
+      }
+      __syncwarp();
+      signal_threads(kReadyBarrier, (consumers + 1) * kLanes);
+      if (tiling.splits > 1) cluster_arrive();
+      if (elect_one())
+        produce<kShape, kScheme.map().tile_bytes()>(args, maps, ring, Cursor(barriers));
+      __syncwarp();
+      if (tiling.splits > 1) cluster_await();
+    }
+  }
+}
+
+template <int kIndex, DType kType, int kTokens>
+struct Entry {
+  static const void* address() {
+    return reinterpret_cast<const void*>(&tma_kernel<kIndex, kType, kTokens>);
+  }
+};
+
+constexpr int kCompiled = scheme_index(NYBBLE_SCHEME);
+
+}  // namespace
+
+template <>
+const void* scheme_kernel<Loop::tma, kCompiled>(DType type, int tokens) {
+  return find_kernel<Loop::tma, kCompiled, Entry>(type, tokens);
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,255 @@
+// Lists the plans that fit a job.
+
+#include "backend/cuda/plan.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <optional>
+
+#include "support/fail.hpp"
+
+namespace nybble::cuda {
+namespace {
+
+std::optional<int> first_scheme(const Format& format, std::uint32_t allowed) {
+  for (int i = 0; i < std::ssize(kSchemes); ++i) {
+    if ((allowed >> i & 1) != 0 && kSchemes[i].scheme.serves(format)) return i;
+  }
+  return std::nullopt;
+}
+
+/// The most of a panel's records that a stage of `tiles` tiles needs.
+int window_bytes(const PackedLayout& layout, int tiles) {
+  const RecordShape& record = layout.record;
+  const std::int64_t span = record.header_bytes != 0 ? kBlockCols : layout.group_cols;
+  const std::int64_t cols = std::int64_t{tiles} * kTile.cols;
+  // Stages start at multiples of the divisor within a span; the latest start reaches the most.
+  const std::int64_t spans = ceil_div(span - std::gcd(span, cols) + cols, span);
+  return static_cast<int>(
+      std::min(record.header_at(spans << record.block_shift), layout.panel_record_bytes));
+}
+
+std::int64_t items_of(const Tiling& tiling) {
+  return std::int64_t{tiling.row_tiles.pieces()} * tiling.token_tiles;
+}
+
+/// Makes the plans of one kernel.
+class Planner {
+ public:
+  Planner(const Capabilities& gpu, const Job& job, KernelShape kernel, int scheme,
+          const std::function<void(const Plan&)>& visit)
+      : gpu_(gpu),
+        job_(job),
+        layout_(job.b, kTile),
+        kernel_(kernel),
+        scheme_(scheme),
+        visit_(visit),
+        teams_(static_cast<int>(ceil_div(layout_.panels, kernel.team_panels()))) {}
+
+  void run() const {
+    constexpr int kMaxRowTeams = 8;
+    const int most_warps =
+        std::min(16, kernel_.resident_warps(kSchemes[scheme_].scheme) - kernel_.producer_warps());
+    for (int row_teams = 1; row_teams <= std::min(kMaxRowTeams, teams_); ++row_teams) {
+      for (const int k_teams : {1, 2, 3, 4, 6, 8, kMaxKTeams}) {
+        const int warps = row_teams * k_teams * kernel_.team_warps();
+        if (warps > most_warps || k_teams > layout_.tiles) break;
+        // Every scheduler should have a warp, unless the matrix is too small for that.
+        if (warps < 4 && row_teams < teams_ && k_teams < layout_.tiles && !job_.batch_invariant)
+          continue;
+        for (int splits = 1; splits <= kMaxSplits; splits *= 2) {
+          const Plan plan = start(row_teams, k_teams, splits);
+          if (splits > 1 && !may_split(plan.tiling)) break;
+          if (kernel_.loop == Loop::mma) {
+            mma_plans(plan);
+          } else {
+            tma_plans(plan);
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  /// A plan with all but its ring and its grid.
+  [[nodiscard]] Plan start(int row_teams, int k_teams, int splits) const {
+    const bool tma = kernel_.loop == Loop::tma;
+    const int stage_tiles = tma ? k_teams : 1;
+    const int panels = row_teams * kernel_.team_panels();
+    Tiling tiling{.tokens = kernel_.tokens,
+                  .row_teams = row_teams,
+                  .k_teams = k_teams,
+                  .splits = splits,
+                  .k_team_of = Divisor(row_teams * kernel_.team_warps()),
+                  .token_tiles = ceil_div(job_.tokens, kernel_.tokens),
+                  .row_tiles = Partition(teams_, ceil_div(teams_, row_teams)),
+                  .depths = Partition(static_cast<int>(ceil_div(layout_.tiles, stage_tiles)),
+                                      splits * k_teams / stage_tiles)};
+    tiling.stage_tokens =
+        kernel_.trims_stages() ? std::min(kernel_.tokens, job_.tokens) : kernel_.tokens;
+    tiling.codes_at = tiling.stage_tokens * (tma ? stage_tiles * kTile.cols * 2 : kMmaTokenBytes);
+    tiling.windows_at =
+        tiling.codes_at + (panels * stage_tiles * static_cast<int>(layout_.tile_bytes));
+    tiling.window_bytes = window_bytes(layout_, stage_tiles);
+    constexpr int kSwizzlePeriod = 1024;
+    tiling.stage_bytes =
+        round_up(tiling.windows_at + (panels * tiling.window_bytes), tma ? kSwizzlePeriod : 16);
+    if (gpu_.has_dependent_launch()) bridge_launches(tiling);
+    const int warps = (row_teams * k_teams * kernel_.team_warps()) + kernel_.producer_warps();
+    return {.loop = kernel_.loop, .scheme = scheme_, .tiling = tiling, .threads = warps * kLanes};
+  }
+
+  /// Memory would idle for about 2 microseconds between two kernels. Fetching much more than it
+  /// delivers in that time, or earlier, only takes bandwidth from the kernel that is still running.
+  void bridge_launches(Tiling& tiling) const {
+    constexpr std::int64_t kGapBytes = 6 << 20;
+    const std::int64_t all = layout_.panels * layout_.tiles * layout_.tile_bytes;
+    const std::int64_t a_stage =
+        layout_.panels * tiling.splits * tiling.k_teams * layout_.tile_bytes;
+    tiling.release_lead = static_cast<int>(ceil_div(kGapBytes, a_stage));
+    tiling.prefetch_stages =
+        all <= kGapBytes * 3 / 2 ? tiling.depths.longest() : tiling.release_lead;
+    if (job_.tokens > 32) tiling.prefetch_stages = 2;  // Memory is no longer the limit.
+  }
+
+  [[nodiscard]] bool may_split(const Tiling& tiling) const {
+    if (layout_.tiles < std::int64_t{tiling.splits} * tiling.k_teams) return false;
+    // A split that is to hold for every M must need no workspace.
+    if (job_.batch_invariant) return kernel_.loop == Loop::tma;
+    const std::size_t partials =
+        sizeof(float) * tiling.splits * round_up(job_.tokens, 8) * layout_.padded_rows();
+    return items_of(tiling) * tiling.splits <= std::int64_t{2} * gpu_.multiprocessors &&
+           (kernel_.loop == Loop::tma || partials <= partials_limit(gpu_, job_.b, job_.tokens));
+  }
+
+  [[nodiscard]] int table_bytes() const {
+    return job_.b.format.has_code_table() ? kPairTableBytes : 0;
+  }
+
+  [[nodiscard]] int sums_bytes(int strips, int parts) const {
+    return strips * (kernel_.tokens / 8) * parts * kUnitBytes;
+  }
+
+  void offer(Plan plan) const {
+    if (plan.shared_bytes > gpu_.shared_bytes) return;
+    const std::int64_t resident = std::int64_t{resident_blocks(gpu_, plan)} * gpu_.multiprocessors;
+    plan.blocks = static_cast<int>(plan.tiling.direct ? std::min(items_of(plan.tiling), resident)
+                                                      : items_of(plan.tiling));
+    visit_(plan);
+  }
+
+  void mma_plans(Plan plan) const {
+    Tiling& tiling = plan.tiling;
+    const int sums = sums_bytes(tiling.row_teams * kernel_.team_strips(), tiling.k_teams);
+    for (const int stages : {2, 3, 4, kMaxMmaStages}) {
+      tiling.stages = stages;
+      plan.shared_bytes =
+          table_bytes() + std::max(tiling.k_teams * stages * tiling.stage_bytes, sums);
+      offer(plan);
+    }
+  }
+
+  void tma_plans(Plan plan) const {
+    constexpr int kLongestBoxBytes = 2048;
+    Tiling& tiling = plan.tiling;
+    if (tiling.window_bytes > kLongestBoxBytes ||
+        !kSchemes[scheme_].scheme.fits(job_.b.format, tiling.k_teams * kTile.cols))
+      return;
+    tiling.direct = job_.simple_output && tiling.splits == 1 && tiling.k_teams == 1;
+    // More and smaller tiles, so that the last wave is full. It is no gain for a single wave.
+    const int wave = gpu_.clusters.at(tiling.splits);
+    const std::int64_t filled = round_up(items_of(tiling), wave) / tiling.token_tiles;
+    tma_rings(plan);
+    if (tiling.row_teams > 1 && filled > tiling.row_tiles.pieces() &&
+        filled * (tiling.row_teams - 1) < teams_ && items_of(tiling) > wave) {
+      tiling.row_tiles = Partition(teams_, static_cast<int>(filled));
+      tma_rings(plan);
+    }
+  }
+
+  void tma_rings(Plan plan) const {
+    Tiling& tiling = plan.tiling;
+    const int strips = ceil_div(tiling.row_teams * kernel_.team_strips(), tiling.splits);
+    const int sums = tiling.direct ? 0 : sums_bytes(strips, tiling.splits * tiling.k_teams);
+    const auto place_sums = [&](int position) {
+      tiling.sums_at = position;
+      tiling.barriers_at = std::max(tiling.stages * tiling.stage_bytes, position + sums);
+      plan.shared_bytes = table_bytes() + tiling.barriers_at + kTmaBarrierBytes;
+      return resident_blocks(gpu_, plan);
+    };
+    for (const int stages : {2, 3, 4, 6, 8}) {
+      tiling.stages = stages;
+      // With memory of their own, a warp can send its sums as soon as it is done.
+      const int wanted = std::clamp(place_sums(0), 1, 2);
+      if (place_sums(stages * tiling.stage_bytes) < wanted) place_sums(0);
+      offer(plan);
+      if (stages >= tiling.depths.longest() && items_of(tiling) <= gpu_.multiprocessors) break;
+    }
+  }
+
+  const Capabilities& gpu_;
+  const Job& job_;
+  PackedLayout layout_;
+  KernelShape kernel_;
+  int scheme_;
+  const std::function<void(const Plan&)>& visit_;
+  int teams_;  ///< That the rows make.
+};
+
+}  // namespace
+
+std::string Plan::name() const {
+  const std::string_view format = kSchemes.at(scheme).name;
+  if (loop == Loop::plain) return concat("plain/", format);
+  const char* tma_name = kernel().uses_wgmma() ? "tma-wgmma/" : "tma-mma/";
+  return concat(loop == Loop::mma ? "mma/" : tma_name, format, "/m", tiling.tokens, 'n',
+                tiling.row_teams * kernel().team_strips() * kStripRows, 'k', tiling.k_teams, 's',
+                tiling.splits, 'x', tiling.stages);
+}
+
+int resident_blocks(const Capabilities& gpu, const Plan& plan) {
+  constexpr int kReserved = 1024;  // The driver's shared memory, in each block.
+  return std::min(
+      plan.kernel().resident_warps(kSchemes[plan.scheme].scheme) * kLanes / plan.threads,
+      (gpu.shared_bytes + kReserved) / (plan.shared_bytes + kReserved));
+}
+
+bool runs_on_tensor_cores(const Capabilities& gpu, const Format& format, DType type) {
+  return type != DType::f32 && first_scheme(format, gpu.schemes).has_value();
+}
+
+std::size_t partials_limit(const Capabilities& gpu, const MatrixSpec& b, std::int64_t tokens) {
+  constexpr std::int64_t kMostFloats = 4 << 20;
+  if (gpu.loop == Loop::tma) return 0;  // Clusters split K without a workspace.
+  return sizeof(float) *
+         std::min(kMostFloats, kMaxSplits * std::min(round_up(tokens, 8), kMostFloats) *
+                                   round_up(b.rows, kTile.rows));
+}
+
+void for_each_candidate(const Capabilities& gpu, const Job& job,
+                        const std::function<void(const Plan&)>& visit) {
+  if (!runs_on_tensor_cores(gpu, job.b.format, job.type)) return;
+  const int scheme = first_scheme(job.b.format, gpu.schemes).value();
+  for (const int tokens : kTokenTiles) {
+    const KernelShape kernel{gpu.loop, tokens};
+    if (!has_kernel(gpu.loop, kSchemes[scheme].scheme, tokens)) continue;
+    // Nothing promises that the two instructions round alike.
+    if (job.batch_invariant && gpu.loop == Loop::tma && !kernel.uses_wgmma()) continue;
+    // Many low tiles would decode each weight too often.
+    if (tokens >= 32 || 2 * tokens >= job.tokens) Planner(gpu, job, kernel, scheme, visit).run();
+    if (tokens >= job.tokens) break;
+  }
+}
+
+Plan plain_plan(const Job& job) {
+  std::uint32_t general = 0;
+  for (int i = 0; i < std::ssize(kSchemes); ++i)
+    general |= kSchemes[i].scheme.is_general() ? 1U << i : 0;
+  return {.loop = Loop::plain,
+          .scheme = first_scheme(job.b.format, general).value(),
+          .tiling = {.tokens = kPlainTokens, .token_tiles = ceil_div(job.tokens, kPlainTokens)},
+          .blocks = static_cast<int>(ceil_div(job.b.rows, kStripRows)),
+          .threads = kPlainWarps * kLanes};
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,71 @@
+#pragma once
+
+// Choosing a kernel. All of it is a pure function of plain data, and runs without a GPU.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "backend/cuda/arguments.hpp"
+#include "backend/cuda/schemes.hpp"
+
+namespace nybble::cuda {
+
+inline constexpr int kMaxSplits = 8;
+inline constexpr int kMaxKTeams = 12;
+
+struct Capabilities {
+  int architecture = 0;  ///< 90 for sm_90: the newest whose instructions may be used.
+  int multiprocessors = 0;
+  int shared_bytes = 0;       ///< The most that one block can have.
+  std::uint32_t schemes = 0;  ///< Bit i is set if `loop`'s kernels for scheme i are built.
+  Loop loop = Loop::mma;
+  /// How many clusters of i blocks run at once, with a multiprocessor for each block.
+  std::array<int, kMaxSplits + 1> clusters{};
+
+  [[nodiscard]] bool has_dependent_launch() const { return architecture >= 90; }
+};
+
+/// What the choice may know of a problem.
+struct Job {
+  MatrixSpec b;
+  DType type = DType::bf16;  ///< A's.
+  int tokens = 0;
+  bool simple_output = false;  ///< A `direct` tiling can write it.
+  bool batch_invariant = false;
+
+  bool operator==(const Job&) const = default;
+};
+
+struct Plan {
+  Loop loop = Loop::plain;
+  int scheme = 0;
+  Tiling tiling;
+  int blocks = 0;  ///< For each split.
+  int threads = 0;
+  int shared_bytes = 0;
+
+  [[nodiscard]] KernelShape kernel() const { return {loop, tiling.tokens}; }
+  /// "mma/int4_g128/m8n32k8s1x3": a tile's tokens and rows, then k teams, splits and stages.
+  [[nodiscard]] std::string name() const;
+};
+
+/// How many of a tensor-core plan's blocks a multiprocessor holds at once.
+int resident_blocks(const Capabilities& gpu, const Plan& plan);
+
+bool runs_on_tensor_cores(const Capabilities& gpu, const Format& format, DType type);
+
+/// The most workspace that the mma loop's splits take; it does not fall as `tokens` grows.
+std::size_t partials_limit(const Capabilities& gpu, const MatrixSpec& b, std::int64_t tokens);
+
+/// Every tensor-core plan that fits the device and the job. There may be none.
+void for_each_candidate(const Capabilities& gpu, const Job& job,
+                        const std::function<void(const Plan&)>& visit);
+
+Plan plain_plan(const Job& job);
+
+Plan choose(const Capabilities& gpu, const Job& job);
+
+}  // namespace nybble::cuda

@@ -1,0 +1,86 @@
+#include "backend/cuda/tensor_maps.hpp"
+
+#include <cuda.h>
+
+#include <array>
+#include <bit>
+
+#include "backend/cuda/runtime.hpp"
+
+namespace nybble::cuda {
+namespace {
+
+struct Boxes {
+  const void* data;
+  CUtensorMapDataType type;
+  std::array<std::int64_t, 3> extent;
+  std::array<std::int64_t, 2> pitch;  ///< In bytes, of the second and third axes.
+  std::array<int, 3> box;
+  CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE;
+};
+
+TensorMap encode(const Boxes& boxes) {
+  // Taken through the runtime, so that the library loads where there is no driver.
+  static const auto encode_tiled = [] {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    const auto status = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                                         cudaEnableDefault);
+#else
+    const auto status =
+        cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
+#endif
+    check(status, "looking up cuTensorMapEncodeTiled");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  constexpr std::array<cuuint32_t, 3> kEveryElement = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode_tiled(&map, boxes.type, 3, const_cast<void*>(boxes.data),
+                   std::bit_cast<std::array<cuuint64_t, 3>>(boxes.extent).data(),
+                   std::bit_cast<std::array<cuuint64_t, 2>>(boxes.pitch).data(),
+                   std::bit_cast<std::array<cuuint32_t, 3>>(boxes.box).data(), kEveryElement.data(),
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, boxes.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    fail(ErrorKind::device_failure, "CUDA failed while describing a tensor: error ", status);
+  }
+  return std::bit_cast<TensorMap>(map);
+}
+
+}  // namespace
+
+TensorMaps tensor_maps(const Arguments& args, int tile_bytes) {
+  const Activations& a = args.a;
+  const Weights& b = args.b;
+  const Tiling& tiling = args.tiling;
+  const int panels = tiling.row_teams * KernelShape{Loop::tma, tiling.tokens}.team_panels();
+  constexpr int kSwizzleBytes = 2 * kSwizzleCols;
+  const auto activations = [&](int cols, int chunks, int box_chunks) {
+    return encode({a.data,
+                   CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                   {cols, a.tokens, chunks},
+                   {2 * a.stride, kSwizzleBytes},
+                   {kSwizzleCols, tiling.stage_tokens, box_chunks},
+                   CU_TENSOR_MAP_SWIZZLE_128B});
+  };
+  // A box is at most 256 elements long, so weights go as 8-byte elements, and tiles as halves.
+  const int half_tile = tile_bytes / 2;
+  return {
+      activations(kSwizzleCols, std::max(a.cols / kSwizzleCols, 1),
+                  tiling.k_teams * kTile.cols / kSwizzleCols),
+      a.cols % kSwizzleCols != 0 ? activations(a.cols, 1, 1) : TensorMap{},
+      encode({b.codes,
+              CU_TENSOR_MAP_DATA_TYPE_UINT64,
+              {half_tile / 8, std::int64_t{2} * b.tiles, b.panels},
+              {half_tile, std::int64_t{tile_bytes} * b.tiles},
+              {half_tile / 8, 2 * tiling.k_teams, panels}}),
+      encode({b.records,
+              CU_TENSOR_MAP_DATA_TYPE_UINT64,
+              {b.panel_record_bytes / 8, 1, b.panels},
+              {b.panel_record_bytes, b.panel_record_bytes},
+              {tiling.window_bytes / 8, 1, panels}}),
+  };
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,41 @@
+#pragma once
+
+// A packed matrix on CUDA: the common layout, then what lets kernels hold weights in 16 bits.
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "backend/cuda/fragment_map.hpp"
+#include "layout/packed_layout.hpp"
+#include "nybble/context.hpp"
+#include "nybble/quantized_matrix.hpp"
+
+namespace nybble::cuda {
+
+/// Scales may lie far outside f16's range. Kernels multiply a row's scales by `gain`, which brings
+/// the largest into [1, 2), and its sums by `factor`, which undoes that and applies the row factor.
+struct RowRange {
+  float gain;
+  float factor;
+};
+
+struct ImageLayout {
+  PackedLayout packed;
+  std::int64_t row_ranges;  ///< A `RowRange` for each row of whole panels.
+  std::int64_t unit_table;  ///< The code table, scaled by a power of two to at most 1.
+  std::int64_t size;
+
+  explicit constexpr ImageLayout(const MatrixSpec& spec)
+      : packed(spec, kTile),
+        row_ranges(packed.size),
+        unit_table(row_ranges + (packed.padded_rows() * std::int64_t{sizeof(RowRange)})),
+        size(unit_table + (spec.format.has_code_table() ? kCodeTableSize * 4 : 0)) {}
+};
+
+/// Both work on host memory of the `ImageLayout`'s size.
+void write_image(const QuantizedMatrix& matrix, std::span<std::byte> image, const Context& context);
+QuantizedMatrix read_image(const MatrixSpec& spec, std::span<const std::byte> image,
+                           const Context& context);
+
+}  // namespace nybble::cuda

@@ -1,0 +1,16 @@
+nybble_test_program(cuda_choice_test choice_test.cpp)
+target_link_libraries(cuda_choice_test PRIVATE nybble_test_support)
+add_test(NAME cuda.choice COMMAND cuda_choice_test --gtest_brief=1)
+
+nybble_device_test_program(cuda_kernels_test kernels_test.cpp)
+nybble_add_device_test(cuda.kernels cuda_kernels_test cuda)
+foreach(arch 80 86 120)
+  nybble_add_device_test(cuda.kernels.sm_${arch} cuda_kernels_test cuda NYBBLE_CUDA_ARCH=${arch})
+endforeach()
+
+# Tools for whoever changes a kernel or the cost model; docs/cuda.md says how to use them.
+foreach(tool plan_sweep fit_costs)
+  add_executable(${tool} EXCLUDE_FROM_ALL ${tool}.cpp)
+  target_include_directories(${tool} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${tool} PRIVATE nybble_objects)
+endforeach()

@@ -1,0 +1,101 @@
+// The CUDA back end's layout and choice of kernel, for GPUs that need not be present.
+
+#include <gtest/gtest.h>
+
+#include <set>
+#include <vector>
+
+#include "backend/cuda/plan.hpp"
+#include "backend/cuda/weight_image.hpp"
+#include "cuda/known_gpus.hpp"
+#include "support/families.hpp"
+
+namespace nybble::cuda {
+namespace {
+
+constexpr std::array kTensorCoreGpus = {kH100, kA100, kRtx3090, kRtx5090};
+
+TEST(FragmentMap, EveryBitOfEveryCodeLandsOnce) {
+  for (const auto& [name, scheme] : kSchemes) {
+    const FragmentMap map = scheme.map();
+    std::vector<int> landed(std::size_t{8} * map.tile_bytes());
+    for (int code = 0; code < kTile.rows * kTile.cols; ++code) {
+      const auto [run, slot] = FragmentMap::slot_of(code / kTile.cols, code % kTile.cols);
+      for (int bit = 0; bit < map.bits(); ++bit) {
+        const int position = map.bit_of(slot, bit);
+        ++landed.at((map.word_of(run, position / 32) * 32) + (position % 32));
+      }
+    }
+    EXPECT_EQ(std::set(landed.begin(), landed.end()), std::set{1}) << name;
+  }
+}
+
+TEST(WeightImage, ReadsBackExactly) {
+  for (const test::Family& family : test::all_families()) {
+    const QuantizedMatrix matrix = random_matrix(family.spec(45, 700), 1);
+    std::vector<std::byte> image(ImageLayout(matrix.spec()).size);
+    write_image(matrix, image, {});
+    EXPECT_TRUE(read_image(matrix.spec(), image, {}) == matrix) << family;
+  }
+}
+
+TEST(Divisor, IsExactOverItsRange) {
+  constexpr int kLargest = (1 << 27) - 1;
+  for (const int divisor : {1, 2, 3, 7, 8, 57, 1000, (1 << 26) - 1, 1 << 26}) {
+    for (const int value :
+         {0, divisor - 1, divisor, (kLargest / divisor * divisor) - 1, kLargest}) {
+      EXPECT_EQ(Divisor(divisor).divide(value), value / divisor) << value << " / " << divisor;
+    }
+  }
+}
+
+TEST(Choice, EveryFormatHasATensorCorePlanThatFitsTheDevice) {
+  for (const Capabilities& gpu : kTensorCoreGpus) {
+    for (const test::Family& family : test::all_families()) {
+      for (const auto& [m, n, k] :
+           {std::array{1, 1, 16}, {9, 4096, 4096}, {300, 33, 20000}, {5000, 73448, 576}}) {
+        const Plan plan = choose(gpu, {family.spec(n, k), DType::f16, m, true});
+        EXPECT_EQ(plan.loop, gpu.loop) << family << " on sm_" << gpu.architecture << " at M=" << m;
+        EXPECT_LE(plan.shared_bytes, gpu.shared_bytes) << plan.name();
+        EXPECT_GE(resident_blocks(gpu, plan), 1) << plan.name();
+      }
+    }
+  }
+}
+
+TEST(Choice, CommonFormatsHaveKernelsOfTheirOwn) {
+  for (const char* name : {"int4-g128", "int4-g32-zp", "int4-f32", "int8-g128", "nf4", "nvfp4",
+                           "mxfp4", "mxfp8", "fp8", "fp8-block", "q4_0", "q4_k", "q8_0"}) {
+    const Plan plan = choose(kH100, {{Format::parse(name), 4096, 4096}, DType::bf16, 1});
+    EXPECT_FALSE(kSchemes.at(plan.scheme).scheme.is_general()) << name;
+  }
+}
+
+TEST(Choice, ThePlainKernelServesWhatIsLeft) {
+  const Job job{{Format::parse("int4-g128"), 4096, 4096}, DType::bf16, 8};
+  Capabilities reduced = kH100;
+  reduced.schemes = 1U << scheme_index("e2m1_nv");
+  EXPECT_EQ(choose(reduced, job).name(), "plain/int4");
+  EXPECT_EQ(choose(kT4, job).name(), "plain/int4");
+  EXPECT_EQ(choose(kH100, {job.b, DType::f32, 8}).name(), "plain/int4");
+}
+
+TEST(Choice, BatchInvarianceCutsKAlikeAtEveryM) {
+  for (const Capabilities& gpu : kTensorCoreGpus) {
+    for (const test::Family& family : test::sample_families()) {
+      for (const auto& [n, k] : {std::array{40, 300}, {4096, 14336}}) {
+        std::set<std::tuple<Loop, bool, int, int>> orders;
+        for (const int m : {1, 12, 33, 300, 20000}) {
+          const Plan plan = choose(gpu, {family.spec(n, k), DType::bf16, m, m % 2 == 0, true});
+          orders.emplace(plan.loop, plan.kernel().uses_wgmma(), plan.tiling.k_teams,
+                         plan.tiling.splits);
+        }
+        ASSERT_EQ(orders.size(), 1) << family << " on sm_" << gpu.architecture << ", N=" << n;
+        EXPECT_EQ(std::get<Loop>(*orders.begin()), gpu.loop) << family;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace nybble::cuda

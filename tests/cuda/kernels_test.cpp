@@ -1,0 +1,242 @@
+// What only the CUDA back end has, on a GPU: its many plans, streams and graphs.
+
+#include <cuda_runtime_api.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+#include "backend/cuda/gpu.hpp"
+#include "backend/cuda/runtime.hpp"
+#include "support/product.hpp"
+
+namespace nybble::cuda {
+namespace {
+
+using test::Case;
+using test::Product;
+using test::test_device;
+
+/// Runs an even sample of the plans that could be chosen for a case.
+void expect_candidates_right(const Case& test, std::size_t sample) {
+  static const Gpu kGpu(test_device().index);
+  Product product(test);
+  std::vector<Plan> plans;
+  for_each_candidate(kGpu.capabilities(), job_of(product.problem(), product.options()),
+                     [&](const Plan& plan) { plans.push_back(plan); });
+  EXPECT_EQ(!plans.empty(), build_info().tuned_gpu_kernels) << test;
+  sample = std::min(sample, plans.size());
+  for (std::size_t i = 0; i < sample; ++i) {
+    const Plan& plan = plans[i * plans.size() / sample];
+    product.reset();
+    kGpu.run(plan, product.problem(), product.options());
+    EXPECT_TRUE(product.verify()) << "with " << plan.name() << " in "
+                                  << plan.tiling.row_tiles.pieces() << " row tiles";
+  }
+}
+
+TEST(Plans, EveryShapeOfTeamsIsRight) {
+  for (const std::int64_t m : {3, 29, 131}) {
+    expect_candidates_right({.m = m, .n = 298, .k = 1160, .a = DType::bf16, .bias = DType::f32},
+                            60);
+  }
+}
+
+TEST(Plans, EveryFamilyIsRightWithKCutInManyWays) {
+  for (const test::Family& family : test::all_families()) {
+    expect_candidates_right({.family = family, .m = 5, .n = 70, .k = 1792, .a = DType::f16}, 4);
+    expect_candidates_right({.family = family, .m = 70, .n = 70, .k = 1792, .a = DType::bf16}, 4);
+  }
+}
+
+TEST(Plans, BlocksThatTakeManyUnevenTilesAreRight) {
+  expect_candidates_right({.m = 1100, .n = 5000, .k = 128, .a = DType::bf16}, 5);
+}
+
+TEST(Plans, TheTunedLoopOfThisPathRuns) {
+  if (!build_info().tuned_gpu_kernels) GTEST_SKIP() << "built without tuned kernels";
+  const std::string path = device_info(test_device()).path;
+  for (const std::int64_t m : {1, 8, 512}) {
+    Product product({.m = m, .n = 4096, .k = 1024, .a = DType::bf16});
+    const char* hopper = m <= 8 ? "/tma-mma/" : "/tma-wgmma/";
+    EXPECT_THAT(
+        kernel_name(product.problem()),
+        testing::StartsWith("cuda/" + path + (path == "sm_90" ? hopper : "/mma/") + "int4_g128/"));
+  }
+}
+
+class Streams : public testing::Test {
+ public:
+  Streams() {
+    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
+  }
+  Streams(const Streams&) = delete;
+  Streams& operator=(const Streams&) = delete;
+  ~Streams() override { cudaStreamDestroy(stream_); }
+
+  /// The context of a stream that does not wait for the default one, once that is idle.
+  [[nodiscard]] Context context() const {
+    synchronize(test_device());
+    return {.stream = stream_};
+  }
+
+  /// Captures `work`, which must add only kernels, and returns what replays it.
+  [[nodiscard]] std::function<void()> capture(const std::function<void()>& work,
+                                              bool kernels_only = true) const {
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal), "capturing");
+    work();
+    check(cudaStreamEndCapture(stream_, &graph), "capturing");
+    std::vector<cudaGraphNode_t> nodes(64);
+    std::size_t count = nodes.size();
+    check(cudaGraphGetNodes(graph, nodes.data(), &count), "listing nodes");
+    for (std::size_t i = 0; i < count && kernels_only; ++i) {
+      cudaGraphNodeType type{};
+      check(cudaGraphNodeGetType(nodes[i], &type), "reading a node");
+      EXPECT_EQ(type, cudaGraphNodeTypeKernel);
+    }
+    cudaGraphExec_t executable = nullptr;
+    check(cudaGraphInstantiate(&executable, graph), "instantiating");
+    cudaGraphDestroy(graph);
+    return [this, owner = std::shared_ptr<CUgraphExec_st>(executable, cudaGraphExecDestroy)] {
+      const Context side = context();
+      check(cudaGraphLaunch(owner.get(), stream_), "replaying");
+      synchronize(test_device(), side);
+    };
+  }
+
+ private:
+  cudaStream_t stream_ = nullptr;
+};
+
+constexpr test::Family kNvfp4{"nvfp4", RowFactor::multiplies};
+constexpr test::Family kActOrder{"int4-g128-zp", RowFactor::none, test::Permutation::shuffled};
+
+TEST_F(Streams, AGraphSeesNewActivationsAndNewWeights) {
+  for (const test::Family& family : {kNvfp4, kActOrder}) {
+    for (const std::int64_t m : {1, 40}) {
+      Case test{.family = family, .m = m, .n = 300, .k = 2048, .a = DType::bf16};
+      Product product(test);
+      const Buffer workspace(test_device(), workspace_size(product.problem()));
+      const Options options{
+          .context = context(),
+          .workspace = {static_cast<std::byte*>(workspace.data()), workspace.size()}};
+      const auto replay = capture([&] { matmul(product.problem(), options); });
+
+      product.a().write(test::gaussian(m * test.k, 99));
+      replay();
+      EXPECT_TRUE(product.verify());
+
+      ++test.seed;
+      Product other(test);
+      const PackedMatrix& weights = *other.problem().b;
+      copy(test_device(), product.packed_memory().span().data(), weights.data(), weights.size());
+      product.a().write(other.a().values());
+      replay();
+      EXPECT_EQ(product.d().bytes(), other.run()) << product.describe();
+    }
+  }
+}
+
+TEST_F(Streams, ACallWithoutAWorkspaceCanBeCapturedToo) {
+  Product product({.family = kActOrder, .m = 7, .n = 300, .k = 512, .a = DType::f16});
+  const Options options{.context = context()};
+  capture([&] { matmul(product.problem(), options); }, false)();
+  EXPECT_TRUE(product.verify());
+}
+
+// Each kernel starts while the one before it still runs, and must not read ahead of it.
+TEST_F(Streams, AChainOfCallsEqualsTheSameCallsOneByOne) {
+  constexpr std::int64_t kSize = 2048;
+  for (const std::int64_t m : {1, 48}) {
+    Product product({.m = m, .n = kSize, .k = kSize, .a = DType::bf16});
+    const auto run_chain = [&](bool waiting) {
+      product.a().write(test::gaussian(m * kSize, 5));
+      const Options options{.context = context()};
+      MutableMatrixView from = product.a().view();
+      MutableMatrixView to = product.d().view();
+      for (int i = 0; i < 31; ++i, std::swap(from, to)) {
+        matmul({from, product.problem().b, to}, options);
+        if (waiting) synchronize(test_device(), options.context);
+      }
+      synchronize(test_device(), options.context);
+      return product.d().bytes();
+    };
+    EXPECT_EQ(run_chain(false), run_chain(true)) << product.describe();
+  }
+}
+
+// The one kernel that we know releases its successor early is our own. So it writes the weights
+// here: with an identity for B, D is a copy of A, whatever finite numbers A's bytes are read as.
+TEST_F(Streams, WeightsThatTheKernelBeforeWritesAreSeen) {
+  constexpr std::int64_t kWidth = 512;
+  const QuantizedMatrix identity({Format::parse("int4-g128"), kWidth, kWidth},
+                                 [](const MutablePlanes& planes) {
+                                   std::ranges::fill(planes.codes, 0x88);
+                                   for (std::int64_t i = 0; i < kWidth; ++i)
+                                     planes.codes[i * (kWidth + 1) / 2] = i % 2 == 0 ? 0x89 : 0x98;
+                                   for (std::size_t i = 0; i < planes.scales.size(); ++i)
+                                     planes.scales[i] = i % 2 == 0 ? 0x80 : 0x3F;
+                                 });
+  const PackedMatrix copier = pack(identity, test_device());
+  const Case test{.m = 1, .n = 1024, .k = 4096, .a = DType::bf16};
+  Product product(test);
+  const std::int64_t rows = test.n * test.k / 2 / (2 * kWidth);  // The codes come first.
+  const MutableMatrixView codes{product.packed_memory().span().data(), DType::bf16, rows, kWidth};
+  test::Operand source(test_device(), DType::bf16, rows, kWidth);
+  for (int round = 0; round < 8; ++round) {
+    source.write(test::gaussian(rows * kWidth, round));
+    const Options options{.context = context()};
+    matmul({source.view(), &copier, codes}, options);
+    matmul(product.problem(), options);
+    synchronize(test_device(), options.context);
+    const test::Bytes at_once = product.d().bytes();
+    EXPECT_EQ(at_once, product.run());
+  }
+}
+
+TEST_F(Streams, NoRowsLaunchNothing) {
+  Product product({.m = 0, .n = 64, .k = 128, .a = DType::bf16});
+  const Options options{.context = context()};
+  cudaGraph_t graph = nullptr;
+  check(cudaStreamBeginCapture(stream_of(options.context), cudaStreamCaptureModeGlobal),
+        "capturing");
+  matmul(product.problem(), options);
+  check(cudaStreamEndCapture(stream_of(options.context), &graph), "capturing");
+  std::size_t nodes = 1;
+  check(cudaGraphGetNodes(graph, nullptr, &nodes), "counting nodes");
+  cudaGraphDestroy(graph);
+  EXPECT_EQ(nodes, 0);
+}
+
+TEST(Memory, RunningOutIsAnErrorAfterWhichCallsWork) {
+  EXPECT_THAT([] { Buffer(test_device(), std::size_t{1} << 42); },
+              testing::Throws<Error>(testing::Property(&Error::kind, ErrorKind::out_of_memory)));
+  EXPECT_TRUE(test::passes({.m = 2, .n = 64, .k = 256, .a = DType::f16}));
+}
+
+// D has over 2^31 elements, so its last rows are reached only with 64-bit offsets.
+TEST(Memory, OffsetsAreWide) {
+  constexpr std::int64_t kTokens = 29500;
+  constexpr std::int64_t kTail = 4;
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "asking for free memory");
+  if (free < (std::size_t{6} << 30)) GTEST_SKIP() << "needs 6 GiB";
+  Product tail({.m = kTail, .n = 73448, .k = 128, .a = DType::bf16});
+  const std::int64_t n = tail.weights().rows();
+  test::Operand a(test_device(), DType::bf16, kTokens, 128);
+  std::vector<float> values(kTokens * 128);
+  std::ranges::copy(tail.a().values(), values.end() - (kTail * 128));
+  a.write(values);
+  const Buffer d(test_device(), 2 * kTokens * n);
+  matmul({a.view(), tail.problem().b, {d.data(), DType::bf16, kTokens, n}});
+  copy(test_device(), tail.d().view().data,
+       static_cast<std::uint16_t*>(d.data()) + ((kTokens - kTail) * n), 2 * kTail * n);
+  EXPECT_TRUE(tail.verify());
+}
+
+}  // namespace
+}  // namespace nybble::cuda
