@@ -15,6 +15,7 @@ namespace {
 constexpr std::int64_t kProbeBytes = std::int64_t{384} << 20;
 constexpr std::int64_t kPieceBytes = std::int64_t{2} << 20;
 constexpr std::int64_t kLineBytes = 64;
+constexpr std::int64_t kPrefetchBytes = 16 << 10;
 
 /// Calls `body(piece)` on nybble's threads, which take pieces as they finish. Returns the
 /// microseconds until the last piece was done: on a busy machine, joining threads can take longer.
@@ -32,11 +33,14 @@ double run_pieces(std::int64_t pieces, const Body& body) {
 }
 
 /// One load brings in a whole cache line, so no vector instruction could read faster.
-void touch_lines(const volatile char* piece, int streams) {
-  const std::int64_t length = kPieceBytes / streams;
+void touch_lines(const char* piece, ReadPattern pattern) {
+  const std::int64_t length = kPieceBytes / pattern.streams;
+  const std::int64_t ahead = pattern.prefetches ? kPrefetchBytes / pattern.streams : length;
   for (std::int64_t at = 0; at < length; at += kLineBytes) {
-    for (int stream = 0; stream < streams; ++stream) {
-      [[maybe_unused]] const char value = piece[stream * length + at];
+    for (int stream = 0; stream < pattern.streams; ++stream) {
+      const char* line = piece + stream * length + at;
+      if (at + ahead < length) __builtin_prefetch(line + ahead, 0, 2);
+      [[maybe_unused]] const char value = *static_cast<const volatile char*>(line);
     }
   }
 }
@@ -159,17 +163,19 @@ BandwidthProbe::BandwidthProbe() : memory_(Device{}, kProbeBytes) {
     std::memset(static_cast<char*>(memory_.data()) + piece * kPieceBytes, 1, kPieceBytes);
   });
   double best = 0;
-  for (const int streams : {1, 2, 4, 8, 1, 2, 4, 8}) {
-    const double bandwidth = measure(streams);
-    if (bandwidth > best) streams_ = streams;
-    best = std::max(best, bandwidth);
+  for (const int streams : {1, 2, 4, 8, 4, 8}) {
+    for (const bool prefetches : {false, true}) {
+      const double bandwidth = measure({streams, prefetches});
+      if (bandwidth > best) pattern_ = {streams, prefetches};
+      best = std::max(best, bandwidth);
+    }
   }
 }
 
-double BandwidthProbe::measure(int streams) const {
+double BandwidthProbe::measure(ReadPattern pattern) const {
   const auto* bytes = static_cast<const char*>(memory_.data());
   return kProbeBytes / run_pieces(kProbeBytes / kPieceBytes, [&](std::int64_t piece) {
-           touch_lines(bytes + piece * kPieceBytes, streams);
+           touch_lines(bytes + piece * kPieceBytes, pattern);
          });
 }
 

@@ -9,19 +9,25 @@
 
 namespace nybble::cli {
 
+/// CPUs differ in what suits them.
+struct ReadPattern {
+  int streams = 1;  ///< How many places a thread reads at once.
+  bool prefetches = false;
+};
+
 /// Streams through more memory than the caches hold.
 class BandwidthProbe {
  public:
   BandwidthProbe();
 
   /// Bytes a microsecond, over one pass.
-  [[nodiscard]] double measure() const { return measure(streams_); }
+  [[nodiscard]] double measure() const { return measure(pattern_); }
 
  private:
-  [[nodiscard]] double measure(int streams) const;
+  [[nodiscard]] double measure(ReadPattern pattern) const;
 
   Buffer memory_;
-  int streams_ = 1;  ///< How many places a thread reads at once. CPUs differ in what suits them.
+  ReadPattern pattern_;
 };
 
 enum class Arithmetic : std::uint8_t { f32, bf16, int8 };
