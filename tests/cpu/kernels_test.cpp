@@ -130,7 +130,7 @@ TEST(Outputs, ActivationsAreAccurateInTheirTailsToo) {
 
 TEST(Activations, MayBeOfAnyMagnitude) {
   for (const float size : {1e-30F, 1e30F}) {
-    for (const Case& test : sweep_families({.n = 8, .k = 128}, {1, 21})) {
+    for (const Case& test : sweep_families({.n = 8, .k = 128}, {1, 25})) {
       if (test.a == DType::f16) continue;
       Product product(test);
       std::vector<float> x = gaussian(test.m * test.k, 1);

@@ -17,5 +17,6 @@ target_sources(nybble_objects PRIVATE
 set_source_files_properties(paths.cpp TARGET_DIRECTORY nybble_objects
   PROPERTIES COMPILE_DEFINITIONS "${family}")
 # The loops unroll themselves, so -O3 only compiles slower, and unoptimized they are unusable.
+# Tracking their variables for a debugger would take minutes, so they get line numbers alone.
 set_source_files_properties(${path_sources} TARGET_DIRECTORY nybble_objects
-  PROPERTIES COMPILE_OPTIONS -O2)
+  PROPERTIES COMPILE_OPTIONS "-O2;$<$<CONFIG:Debug,RelWithDebInfo>:-g1>")

@@ -74,7 +74,11 @@ class Pass {
         units_(strips_ * ceil_div(rows.size(), blocking_.rows)) {}
 
   void run(const Context& context) {
-    parallel_rows(context, rows_.size(), problem_.a.cols, [this](std::int64_t i) { prepare(i); });
+    constexpr std::int64_t kActivationsPerPiece = 1 << 14;
+    parallel_for(context, rows_.size(), ceil_div(kActivationsPerPiece, problem_.a.cols),
+                 [this](std::int64_t begin, std::int64_t end) {
+                   for (auto row = begin; row < end; ++row) prepare(row);
+                 });
     clear_padding_rows();
     run_workers(context, blocking_.workers, [this](int worker) {
       auto* sums = reinterpret_cast<float*>(scratch_ + layout_.sums_at(worker));

@@ -59,7 +59,7 @@ constexpr std::array kPaths = {
     Path{"avx512", has_avx512, &avx512::kFloat, &avx512::kInt8},
     Path{"avx512bf16", has_avx512bf16, &avx512::kFloat, &avx512::kInt8, &avx512bf16::kBf16, 0,
          has_quick_bf16},
-    Path{"amx", has_amx, &avx512::kFloat, &avx512::kInt8, &amx::kBf16, 20},
+    Path{"amx", has_amx, &avx512::kFloat, &avx512::kInt8, &amx::kBf16, 24},
 #endif
 #ifdef NYBBLE_ARM_PATHS
     Path{"neon", always, &neon::kFloat},

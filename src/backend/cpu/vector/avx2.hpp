@@ -14,9 +14,6 @@ inline F32 mul_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 inline U32 permute(U32 source, U32 index) {
   return as<U32>(_mm256_permutevar8x32_epi32(as<__m256i>(source), as<__m256i>(index)));
 }
-inline F32 gather(const std::byte* floats, U32 index) {
-  return _mm256_i32gather_ps(reinterpret_cast<const float*>(floats), as<__m256i>(index), 4);
-}
 
 inline U32 look_up_bytes(const std::uint8_t* table, U32 bytes) {
   const __m256i entries = _mm256_broadcastsi128_si256(read<__m128i>(table));

@@ -76,4 +76,11 @@ template <class Vector, class Element>
   return vector;
 }
 
+/// Lane i is element `index[i]` of the floats. A layer with a quick instruction overloads this;
+/// AVX2's is slow on many processors, and QEMU 7 computes it wrongly.
+template <class Index>
+F32 gather(const std::byte* floats, Index index) {
+  return each_lane<F32>([&](int i) { return load<float>(floats, index[i]); });
+}
+
 }  // namespace nybble::cpu::NYBBLE_PATH

@@ -10,7 +10,7 @@ namespace nybble::cpu::NYBBLE_PATH {
 /// How many vectors of sums a tile may keep in registers.
 inline constexpr int kAccumulators = 8;
 /// The most rows of A in a tile of the loops for few and for many rows.
-inline constexpr int kFewRows = 2;
+inline constexpr int kFewRows = 1;
 inline constexpr int kManyRows = 4;
 
 /// a * b + c, fused or not.
@@ -19,9 +19,6 @@ inline F32 mul_add(F32 a, F32 b, F32 c) { return (a * b) + c; }
 /// Lane i of the result is lane `index[i]` of the source.
 inline U32 permute(U32 source, U32 index) {
   return each_lane<U32>([&](int i) { return source[index[i]]; });
-}
-inline F32 gather(const std::byte* floats, U32 index) {
-  return each_lane<F32>([&](int i) { return load<float>(floats, index[i]); });
 }
 
 // Between lanes and `kLanes` narrower integers in memory. Writing keeps the low bits.

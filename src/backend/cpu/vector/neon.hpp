@@ -19,9 +19,6 @@ inline uint8x16_t byte_numbers(U32 index) {
 inline U32 permute(U32 source, U32 index) {
   return as<U32>(vqtbl1q_u8(as<uint8x16_t>(source), byte_numbers(index)));
 }
-inline F32 gather(const std::byte* floats, U32 index) {
-  return each_lane<F32>([&](int i) { return load<float>(floats, index[i]); });
-}
 
 inline U32 look_up_bytes(const std::uint8_t* table, U32 bytes) {
   return as<U32>(vqtbl1q_u8(vld1q_u8(table), as<uint8x16_t>(bytes)));
