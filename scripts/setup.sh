@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what this machine lacks for the named jobs: build, cuda, test, lint, python, ci.
+# Installs what this machine lacks for the named jobs: build, cuda, test, emulation, lint, python, ci.
 # System packages come from apt. What the system has too old, or not at all, comes from PyPI and
 # goes into .venv, which the Makefile puts on the PATH. With nothing lacking it uses neither the
 # network nor root.
@@ -107,6 +107,12 @@ set_up_lint() {
     fi
   fi
   [[ -x .venv/bin/ruff && -x .venv/bin/mypy ]] || pip_install 'ruff==0.17.*' 'mypy==2.5.*' numpy
+}
+
+set_up_emulation() {
+  has qemu-aarch64 || apt_install qemu-user
+  has aarch64-linux-gnu-g++ || apt_install g++-aarch64-linux-gnu
+  [[ -d /usr/src/googletest ]] || apt_install googletest
 }
 
 set_up_ci() { has ccache || apt_install ccache; }
