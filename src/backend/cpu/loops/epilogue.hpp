@@ -16,7 +16,7 @@ F32 polynomial(F32 x, const float (&coefficients)[kCount]) {
 inline F32 exp_of_negative(F32 x) {
   constexpr float kPivot = 0x1.8p23F;
   // ln 2 in two parts, the first short enough for its multiples to be exact.
-  constexpr float kLn2High = 0x1.63p-1F;
+  constexpr float kLn2High = 355.0F / 512;
   constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
   constexpr float kTaylor[] = {1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24,
                                1.0F / 6,    0.5F,       1,          1};

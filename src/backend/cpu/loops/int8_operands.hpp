@@ -42,7 +42,7 @@ inline QuantizedStep quantize_step(const float* x, int cols, int zero, bool keep
   const auto larger = [&](I32 a, I32 b) { return a > b ? a : b; };
   I32 bits = as<I32>(splat(0x1p-120F));
   for (int k = 0; k < cols; k += kLanes) bits = larger(bits, read<I32>(x + k) & 0x7FFFFFFF);
-  const float largest = as<float>(across_lanes(bits, larger)[0]);
+  const auto largest = as<float>(across_lanes(bits, larger)[0]);
   if (!(largest <= std::numeric_limits<float>::max())) [[unlikely]] {
     std::memset(to, 0, cols);
     return {0, 0, std::numeric_limits<float>::quiet_NaN(), 0};

@@ -9,13 +9,19 @@ inline F32 read_floats(const void* from, DType dtype) {
   return dtype == DType::f16 ? read_f16(from) : as<F32>(read_u16(from) << 16);
 }
 
-/// Rounds to nearest even.
-inline void write_floats(void* to, DType dtype, F32 values) {
-  if (dtype == DType::f32) return write(to, values);
-  if (dtype == DType::f16) return write_f16(to, values);
+inline U32 to_bf16(F32 values) {
   const U32 bits = as<U32>(values);
   const U32 rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-  write_u16(to, (bits & 0x7FFFFFFFU) > 0x7F800000U ? 0x7FC0 : rounded);
+  return (bits & 0x7FFFFFFFU) > 0x7F800000U ? 0x7FC0 : rounded;
+}
+
+/// Rounds to nearest even.
+inline void write_floats(void* to, DType dtype, F32 values) {
+  switch (dtype) {
+    case DType::f32: write(to, values); break;
+    case DType::f16: write_f16(to, values); break;
+    case DType::bf16: write_u16(to, to_bf16(values)); break;
+  }
 }
 
 /// A vector from one row of a matrix. Columns past its end are not touched, and read as 0.
@@ -35,8 +41,10 @@ inline void write_floats(MutableMatrixView matrix, std::int64_t row, std::int64_
   if (col >= matrix.cols) return;
   const int size = size_of(matrix.dtype);
   auto* to = static_cast<std::byte*>(matrix.data) + (((row * matrix.stride) + col) * size);
-  if (col + kLanes <= matrix.cols) [[likely]]
-    return write_floats(to, matrix.dtype, values);
+  if (col + kLanes <= matrix.cols) [[likely]] {
+    write_floats(to, matrix.dtype, values);
+    return;
+  }
   std::byte padded[kVectorBytes];
   write_floats(padded, matrix.dtype, values);
   std::memcpy(to, padded, (matrix.cols - col) * size);

@@ -80,26 +80,30 @@ inline void read_scales(const Weights& weights, const Slab& slab, float unit, St
     });
   };
   switch (weights.format().scale) {
-    case Scale::f32: return set([&](const Record& r) { return read_floats(r.scales, DType::f32); });
-    case Scale::f16: return set([&](const Record& r) { return read_floats(r.scales, DType::f16); });
+    case Scale::f32: set([&](const Record& r) { return read_floats(r.scales, DType::f32); }); break;
+    case Scale::f16: set([&](const Record& r) { return read_floats(r.scales, DType::f16); }); break;
     case Scale::bf16:
-      return set([&](const Record& r) { return read_floats(r.scales, DType::bf16); });
+      set([&](const Record& r) { return read_floats(r.scales, DType::bf16); });
+      break;
     case Scale::e4m3:
-      return set([&](const Record& r) {
+      set([&](const Record& r) {
         return from_f16(e4m3_to_f16(read_u8(r.scales) << 8), 0) * 0x1p8F;
       });
-    case Scale::e8m0: return set([&](const Record& r) { return e8m0_scale(read_u8(r.scales)); });
+      break;
+    case Scale::e8m0: set([&](const Record& r) { return e8m0_scale(read_u8(r.scales)); }); break;
     case Scale::block_int8:
-      return set([&](const Record& r) {
+      set([&](const Record& r) {
         return read_f16(r.header) * to_float(as<I32>(read_u8(r.scales) << 24) >> 24);
       });
+      break;
     case Scale::block_uint4:
-      return set(
-          [&](const Record& r) { return read_f16(r.header) * to_float(read_u8(r.scales) & 15); });
+      set([&](const Record& r) { return read_f16(r.header) * to_float(read_u8(r.scales) & 15); });
+      break;
     case Scale::nested:
-      return set([&weights, groups = weights.layout.spec.groups()](const Record& r) {
+      set([&weights, groups = weights.layout.spec.groups()](const Record& r) {
         return nested_scale(weights, groups, r);
       });
+      break;
   }
 }
 
@@ -122,27 +126,30 @@ inline void read_offsets(const Weights& weights, const Slab& slab, StepTerms* te
   const DType dtype = format.scale == Scale::f32 ? DType::f32 : half_type;
   const auto each = [&](const auto& body) { for_each_record(weights, slab, terms, body); };
   switch (format.offset) {
-    case Offset::none: return;
+    case Offset::none: break;
     case Offset::zero_point:
-      return each([packed = format.bits <= 4](const Record& r, StepTerms& step, int p) {
+      each([packed = format.bits <= 4](const Record& r, StepTerms& step, int p) {
         step.zero[p] = to_float(packed ? read_nibbles(r.offsets) : read_u8(r.offsets));
       });
+      break;
     case Offset::float_zero:
-      return each([dtype](const Record& r, StepTerms& step, int p) {
+      each([dtype](const Record& r, StepTerms& step, int p) {
         const F32 zero = read_floats(r.offsets, dtype);
         step.zero[p] = nearest_byte(zero);
         step.bias[p] = (step.zero[p] - zero) * step.scale[p];
       });
+      break;
     case Offset::bias:
-      return each([dtype](const Record& r, StepTerms& step, int p) {
+      each([dtype](const Record& r, StepTerms& step, int p) {
         step.bias[p] = read_floats(r.offsets, dtype);
       });
+      break;
     case Offset::block_min:
-      return each(
-          [shared = format.scale == Scale::block_uint4](const Record& r, StepTerms& step, int p) {
-            const U32 count = shared ? read_u8(r.scales) >> 4 : read_u8(r.offsets);
-            step.bias[p] = -read_f16(r.header + (2 * kLanes)) * to_float(count);
-          });
+      each([shared = format.scale == Scale::block_uint4](const Record& r, StepTerms& step, int p) {
+        const U32 count = shared ? read_u8(r.scales) >> 4 : read_u8(r.offsets);
+        step.bias[p] = -read_f16(r.header + (2 * kLanes)) * to_float(count);
+      });
+      break;
   }
 }
 
