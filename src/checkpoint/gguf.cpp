@@ -168,13 +168,13 @@ StoredTensor locate(const TensorEntry& entry, std::span<const std::uint8_t> data
 /// Tensors follow each other with only padding between them, so a wrong shape or type shows.
 void check_coverage(std::span<const StoredTensor> tensors, std::span<const TensorEntry> entries,
                     std::uint64_t alignment) {
-  std::optional<std::uint64_t> next = 0;  // Unknown after a tensor of an unknown type.
+  std::uint64_t next = 0;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const std::uint64_t offset = entries[i].offset;
-    expect(offset == next.value_or(offset), "tensor '", entries[i].name, "' starts at byte ",
-           offset, " of the data; expected ", next.value_or(0), ", after the one before it");
+    const bool after_unknown_type = i > 0 && tensors[i - 1].opaque;
+    expect(offset == next || after_unknown_type, "tensor '", entries[i].name, "' starts at byte ",
+           offset, " of the data; expected ", next, ", after the one before it");
     next = round_up(offset + tensors[i].tensor.bytes().size(), alignment);
-    if (tensors[i].opaque) next.reset();
   }
 }
 
@@ -234,8 +234,10 @@ GgufFile read_gguf(std::span<const std::uint8_t> bytes) {
   expect(split_count <= UINT16_MAX, "'split.count' is ", split_count, "; the limit is ",
          UINT16_MAX);
 
-  std::vector<TensorEntry> entries;
-  for (std::uint64_t i = 0; i < tensor_count; ++i) entries.push_back(read_entry(cursor));
+  constexpr int kLeastEntryBytes = 24;
+  cursor.expect_room(tensor_count, kLeastEntryBytes, "tensors");
+  std::vector<TensorEntry> entries(tensor_count);
+  for (TensorEntry& entry : entries) entry = read_entry(cursor);
   std::ranges::stable_sort(entries, {}, &TensorEntry::offset);
   const auto data =
       bytes.subspan(std::min<std::uint64_t>(round_up(cursor.position(), alignment), bytes.size()));

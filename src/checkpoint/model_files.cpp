@@ -119,27 +119,36 @@ std::vector<fs::path> files_ending(const fs::path& folder, std::string_view endi
   return paths;
 }
 
+/// The one file, or the one set of shards, that a folder without an index holds.
+void add_only_model(ModelFiles& model, std::span<const fs::path> paths) {
+  expect(!paths.empty(), model.folder.string(), ": this folder has no .safetensors or .gguf file");
+  const std::optional<ShardName> shard = ShardName::parse(paths.front());
+  for (const fs::path& path : paths.subspan(1)) {
+    const std::optional<ShardName> other = ShardName::parse(path);
+    expect(shard && other && other->stem == shard->stem && other->count == shard->count,
+           model.folder.string(), ": this folder has both ", paths.front().filename().string(),
+           " and ", path.filename().string(), ", and no index; name the file to open");
+  }
+  if (shard) {
+    add_shards(model, *shard);
+  } else {
+    add_named_file(model, paths.front());
+  }
+}
+
 /// In the order in which transformers looks, then whatever else can only be one model.
 void add_folder(ModelFiles& model) {
   const auto safetensors = files_ending(model.folder, ".safetensors");
   const auto indexes = files_ending(model.folder, ".safetensors.index.json");
   const fs::path single = model.folder / "model.safetensors";
   const fs::path index = model.folder / kIndexFileName;
-  if (std::ranges::count(safetensors, single) != 0) return add_named_file(model, single);
-  if (std::ranges::count(indexes, index) != 0) return add_indexed(model, index);
-  if (indexes.size() == 1) return add_indexed(model, indexes.front());
-
-  const auto paths = safetensors.empty() ? files_ending(model.folder, ".gguf") : safetensors;
-  expect(!paths.empty(), model.folder.string(), ": this folder has no .safetensors or .gguf file");
-  const std::optional<ShardName> shard = ShardName::parse(paths.front());
-  for (const fs::path& path : std::span(paths).subspan(1)) {
-    const std::optional<ShardName> other = ShardName::parse(path);
-    expect(shard && other && other->stem == shard->stem && other->count == shard->count,
-           model.folder.string(), ": this folder has both ", paths.front().filename().string(),
-           " and ", path.filename().string(), ", and no index; name the file to open");
+  if (std::ranges::count(safetensors, single) != 0) {
+    add_named_file(model, single);
+  } else if (indexes.size() == 1 || std::ranges::count(indexes, index) != 0) {
+    add_indexed(model, indexes.size() == 1 ? indexes.front() : index);
+  } else {
+    add_only_model(model, safetensors.empty() ? files_ending(model.folder, ".gguf") : safetensors);
   }
-  if (shard) return add_shards(model, *shard);
-  add_named_file(model, paths.front());
 }
 
 }  // namespace

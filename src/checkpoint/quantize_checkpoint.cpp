@@ -18,18 +18,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A hidden folder beside the destination, which either takes its place whole or is removed.
+/// A hidden folder, whose files reach the destination only once all are complete.
 class Staging {
  public:
   explicit Staging(const fs::path& destination)
-      : destination_(fs::weakly_canonical(fs::absolute(destination))) {
+      : destination_(fs::weakly_canonical(fs::absolute(destination))),
+        existed_(fs::exists(destination_)) {
     if (!destination_.has_filename()) destination_ = destination_.parent_path();
-    require(
-        !fs::exists(destination_) || (fs::is_directory(destination_) && fs::is_empty(destination_)),
-        destination.string(), " exists; expected a new or empty folder");
-    folder_ =
-        destination_.parent_path() / concat('.', destination_.filename().string(), ".partial-",
-                                            std::to_string(std::random_device()()));
+    require(!existed_ || (fs::is_directory(destination_) && fs::is_empty(destination_)),
+            destination.string(), " exists; expected a new or empty folder");
+    // A folder that exists may be a mount point or someone's working folder, so it is not replaced.
+    folder_ = (existed_ ? destination_ : destination_.parent_path()) /
+              concat(".nybble-partial-", std::to_string(std::random_device()()));
     require(fs::create_directories(folder_), folder_.string(), " exists");
   }
   Staging(const Staging&) = delete;
@@ -47,13 +47,18 @@ class Staging {
   }
 
   void publish() const {
-    for (const fs::directory_entry& entry : fs::directory_iterator(folder_))
-      os::flush_to_disk(entry);
-    fs::rename(folder_, destination_);
+    const std::vector<fs::path> files(fs::directory_iterator(folder_), fs::directory_iterator{});
+    for (const fs::path& file : files) os::flush_to_disk(file);
+    if (existed_) {
+      for (const fs::path& file : files) fs::rename(file, destination_ / file.filename());
+    } else {
+      fs::rename(folder_, destination_);
+    }
   }
 
  private:
   fs::path destination_;
+  bool existed_;
   fs::path folder_;
 };
 

@@ -89,7 +89,10 @@ class LayerReader {
   /// Has `read` try each scheme until one fits, those that name the layer first.
   template <class Read>
   void with_fitting_scheme(const Read& read) {
-    if (config_.schemes.empty()) return read(Scheme{});
+    if (config_.schemes.empty()) {
+      read(Scheme{});
+      return;
+    }
     std::exception_ptr first_failure;
     for (const bool named : {true, false}) {
       for (const Scheme& scheme : config_.schemes) {
@@ -166,7 +169,10 @@ class LayerReader {
       fail(ErrorKind::unsupported,
            has("meta") ? "the marlin-24 layout" : "a stack of packed weights", " is not supported");
     }
-    if (!integers) return read_microscaled("weight_packed");
+    if (!integers) {
+      read_microscaled("weight_packed");
+      return;
+    }
     layer_.info.source = "pack-quantized";
     with_fitting_scheme([&](const Scheme& scheme) {
       for (const char* name : {"weight_packed", "weight_scale", "weight_shape"}) take(name);
@@ -179,9 +185,9 @@ class LayerReader {
   /// The bytes of a row's codes for each of its scales tell these formats apart.
   void read_microscaled(std::string_view codes_name) {
     const Tensor& codes = part(codes_name);
-    const Tensor& scales = part("weight_scale");
+    const Tensor& scales = part(scales_name());
     take("codes", codes_name);
-    take("scales", "weight_scale");
+    take("scales", scales_name());
     std::string_view convention = codes.cols() == 24 * scales.cols() ? "mxfp6-e2m3" : "mxfp4";
     if (codes.type() == ElementType::e4m3) convention = "mxfp8";
     if (codes.type() == ElementType::e5m2) convention = "mxfp8-e5m2";
@@ -197,20 +203,26 @@ class LayerReader {
     finish(convention);
   }
 
+  /// The name of the scales of an unpacked weight. Each multiplies, whatever it is called.
+  [[nodiscard]] std::string_view scales_name() const {
+    if (has("weight_scale_inv")) return "weight_scale_inv";
+    return has("scale") && !has("weight_scale") ? "scale" : "weight_scale";
+  }
+
   void read_fp8() {
-    const std::string_view scales = has("weight_scale_inv") ? "weight_scale_inv" : "weight_scale";
-    if (scales == "weight_scale" && size_of(part(scales).type()) == 1 &&
-        part(scales).has_shape({part("weight").rows(), part(scales).cols()})) {
-      return read_microscaled("weight");
+    const Tensor& weight = part("weight");
+    const Tensor& scales = part(scales_name());
+    if (size_of(scales.type()) == 1 && scales.has_shape({weight.rows(), weight.cols() / 32})) {
+      read_microscaled("weight");
+      return;
     }
+    // ModelOpt gives a grid of blocks as [rows, 1, columns, 1].
+    const bool grid = scales.rank() == 4 || (scales_name() != "weight_scale" && scales.size() > 1 &&
+                                             !scales.has_shape({weight.rows()}));
     with_fitting_scheme([&](const Scheme& scheme) {
       take("codes", "weight");
-      take("scales", scales);
-      // ModelOpt gives a grid of blocks as [rows, 1, columns, 1].
-      const bool blocks =
-          scheme.numbers.contains("block_rows") || part(scales).rank() == 4 ||
-          (scales == "weight_scale_inv" && part(scales).rank() == 2 && part(scales).size() > 1);
-      layer_.info.source = blocks ? "fp8-block" : "fp8";
+      take("scales", scales_name());
+      layer_.info.source = grid || scheme.numbers.contains("block_rows") ? "fp8-block" : "fp8";
       finish(layer_.info.source);
     });
   }
@@ -235,37 +247,36 @@ class LayerReader {
       begin("compressed-tensors");
       fail(ErrorKind::unsupported, "sparse weights are not supported");
     }
-    if (stored != nullptr) {
-      layer_.info.source = to_lower(stored->type_name);
-      const bool quantized = has("weight_scale") || has("weight_scale_inv");
-      if (stored->shape.size() != 2 || stored->tensor.size() == 0) {
-        if (!quantized || is_float(stored->tensor.type())) return false;
-        fail(ErrorKind::unsupported, "its shape is ", to_string(stored->shape),
-             "; expected a matrix");
-      }
-    }
+    if (stored != nullptr) layer_.info.source = to_lower(stored->type_name);
     const Tensor& weight = part("weight");
+    const bool matrix = weight.rank() == 2 && weight.size() != 0;
     if (is_float(weight.type())) {
-      layer_.become_float(weight);
-      return true;
+      if (matrix) layer_.become_float(weight);
+      return matrix;
     }
+    if (!matrix && !has(scales_name())) return false;
     begin(name_of(weight.type()));
-    const bool fp8 = weight.type() == ElementType::e4m3 || weight.type() == ElementType::e5m2;
-    const bool scaled = has("weight_scale") || has("weight_scale_inv");
-    if (fp8 && (scaled || !config_.method.empty())) {
+    if (!matrix) {
+      fail(ErrorKind::unsupported, "its shape is ", to_string(weight.shape()),
+           "; expected a matrix");
+    }
+    read_quantized_weight(weight.type());
+    return true;
+  }
+
+  void read_quantized_weight(ElementType type) {
+    const bool scaled = has(scales_name());
+    if ((type == ElementType::e4m3 || type == ElementType::e5m2) &&
+        (scaled || !config_.method.empty())) {
       read_fp8();
-    } else if (weight.type() == ElementType::i8 && scaled &&
-               config_.method == "compressed-tensors") {
+    } else if (type == ElementType::i8 && scaled && config_.method == "compressed-tensors") {
       read_int8();
-    } else if (weight.type() == ElementType::u8 && has("weight_scale") &&
-               size_of(part("weight_scale").type()) == 1) {
+    } else if (type == ElementType::u8 && scaled && size_of(part(scales_name()).type()) == 1) {
       read_microscaled("weight");
     } else {
-      fail(ErrorKind::unsupported, name_of(weight.type()), " weights",
-           config_.method.empty() ? "" : " of ", config_.method,
-           " are not supported with the tensors beside them");
+      fail(ErrorKind::unsupported, name_of(type), " weights", config_.method.empty() ? "" : " of ",
+           config_.method, " are not supported with the tensors beside them");
     }
-    return true;
   }
 
   const ModelFiles& model_;
@@ -281,7 +292,7 @@ std::string prefix_of(const std::string& name) { return name.substr(0, name.rfin
 std::optional<std::string> layer_prefix(const std::string& name) {
   if (name.ends_with("_blocks")) return name.substr(0, name.rfind("blocks"));
   if (name.ends_with("weight.absmax")) return name.substr(0, name.rfind("weight.absmax"));
-  const std::string prefix = prefix_of(name);
+  std::string prefix = prefix_of(name);
   if (std::ranges::count(kLayerParts, name.substr(prefix.size())) == 0) return std::nullopt;
   return prefix;
 }

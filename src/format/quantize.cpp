@@ -95,7 +95,7 @@ void store_fit(const Fit& fit, const Format& format, const MutablePlanes& planes
     store(planes.scales.data(), index, static_cast<std::uint16_t>(fit.scale_bits));
   }
   const float limit = dtype == DType::f16 ? 65504 : std::numeric_limits<float>::max();
-  if (!(std::fabs(fit.scale) <= limit && std::fabs(fit.bias) <= limit)) {
+  if (std::isnan(fit.scale) || std::max(std::fabs(fit.scale), std::fabs(fit.bias)) > limit) {
     fail(ErrorKind::invalid_argument, "the weights are too large for ", name_of(dtype), " scales");
   }
   if (format.offset == Offset::zero_point) {

@@ -92,10 +92,15 @@ Regrouping::Regrouping(const ColumnOrder& order, const ColumnSources& sources, i
 
 void Regrouping::move_codes(Grid<const std::uint8_t> from, Grid<std::uint8_t> to) const {
   const Grid used(&from(0, first_ * bits_ / 8), to.rows(), count_ * bits_ / 8, from.stride());
-  if (!contiguous_) return bits_ == 4 ? gather_nibbles(used, to) : gather_bytes(used, to);
-  for (std::int64_t i = 0; i < to.rows(); ++i) {
-    std::ranges::copy(used.row(i), to.row(i).begin());
-    clear_padding(to.row(i), stored_cols_ * bits_);
+  if (contiguous_) {
+    for (std::int64_t i = 0; i < to.rows(); ++i) {
+      std::ranges::copy(used.row(i), to.row(i).begin());
+      clear_padding(to.row(i), stored_cols_ * bits_);
+    }
+  } else if (bits_ == 4) {
+    gather_nibbles(used, to);
+  } else {
+    gather_bytes(used, to);
   }
 }
 

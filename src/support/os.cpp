@@ -15,7 +15,6 @@
 
 #if defined(__linux__) && defined(__x86_64__)
 #include <sys/syscall.h>
-#include <unistd.h>
 #elif defined(__linux__) && defined(__aarch64__)
 #include <sys/auxv.h>
 #endif

@@ -42,7 +42,7 @@ class Checkpoints : public testing::Test {
     folder.write(model);
     return Checkpoint(folder.path());
   }
-  [[nodiscard]] bool has_the_gptq_layer(const fs::path& path) const {
+  static bool has_the_gptq_layer(const fs::path& path) {
     const Folder plain;
     plain.write(sample_models().at("gptq"));
     return Checkpoint(path).load("layer") == Checkpoint(plain.path()).load("layer");
@@ -188,7 +188,8 @@ TEST_F(Checkpoints, NameLayoutsThatTheyWouldMisread) {
 }
 
 TEST_F(Checkpoints, GiveOneExpertAtATime) {
-  models.at("gguf-nvfp4").tensors["layer.weight"].bytes = "\x38";
+  models.at("gguf-nvfp4").tensors["layer.weight"].bytes =
+      "8";  // Scales of 1, and codes of -0 and 1.5.
   models.at("gguf-nvfp4").tensors["layer.scale"].bytes = bytes_of<float>({1, 3});
   const Checkpoint checkpoint = open(models.at("gguf-nvfp4"));
   EXPECT_EQ(checkpoint.layers()[0].experts, 2);
@@ -294,7 +295,7 @@ class Quantizing : public Checkpoints {
                            {"h.0.odd.weight", {"F16", {4, 40}}},
                            {"h.0.down.weight", {"F32", {5, 256}}}};
 
-  void SetUp() override {
+  Quantizing() {
     write_shards(tensors, ".safetensors");
     folder.write("config.json", "\xEF\xBB\xBF{\"limit\": Infinity, \"name\": \"}\" }\r\n");
     folder.write("tokenizer.json", "tokens");
@@ -334,6 +335,7 @@ TEST_F(Quantizing, ReportsAndCarriesTheRestOver) {
   EXPECT_TRUE(done.size() == tensors.size() && std::ranges::is_sorted(done) &&
               done.back() == report.source_bytes);
   std::vector<std::string> formats;
+  formats.reserve(report.layers.size());
   for (const auto& layer : report.layers)
     formats.push_back(layer.format ? layer.format->name() : layer.note);
   EXPECT_EQ(formats, (std::vector<std::string>{"not a projection", "int4-g128-f32", "as asked",

@@ -187,7 +187,10 @@ void Folder::write(std::string_view name, std::string_view bytes) const {
 }
 
 void Folder::write(const SampleModel& model) const {
-  if (model.gguf) return write("model.gguf", gguf_file(model.tensors));
+  if (model.gguf) {
+    write("model.gguf", gguf_file(model.tensors));
+    return;
+  }
   write("model.safetensors", safetensors_file(model.tensors));
   write("config.json",
         model.config.empty() ? "{}" : R"({"quantization_config":)" + model.config + "}");

@@ -130,6 +130,13 @@ TEST(Gptq, TakesAnyGroupIndex) {
   }
 }
 
+TEST(Gptq, TakesAZeroedGroupIndexAsUnset) {
+  IntegerWeights weights;
+  const std::vector<float> expected = weights.values();
+  std::ranges::fill(weights.group_of_col, 0);
+  EXPECT_EQ(values_of(from_tensors("gptq", weights.gptq(1))), expected);
+}
+
 TEST(Gptq, InfersAGroupSizeOnlyWhereTheShapesLeaveOne) {
   IntegerWeights weights{4, 32, 192, 2};
   for (std::int32_t k = 0; k < 192; ++k) weights.group_of_col[k] = k / 128;

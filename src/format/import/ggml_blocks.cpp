@@ -135,7 +135,10 @@ Block<32, 1> mxfp4(const Byte* b) { return {fields<32, 4, 16>(b + 1), verbatim<1
 Block<64, 4> nvfp4(const Byte* b) {
   Block<64, 4> block{fields<64, 4, 8>(b + 4), verbatim<4>(b)};
   // ggml's scales are unsigned, and it reads the code of NaN as zero.
-  for (Byte& scale : block.scales) scale = scale == 0x7F ? 0 : scale & 0x7F;
+  for (Byte& scale : block.scales) {
+    require(scale != 0xFF, "an NVFP4 block has the scale 0xFF; expected an unsigned E4M3");
+    scale = scale == 0x7F ? 0 : scale & 0x7F;
+  }
   return block;
 }
 

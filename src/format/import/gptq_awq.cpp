@@ -156,6 +156,8 @@ PendingMatrix plan_gptq(std::string_view convention, const Arguments& arguments)
   require(qweight.rows() == ceil_div(source.cols * bits, word_bits), "tensor '", qweight.name(),
           "' has ", qweight.rows(), " rows; expected ", ceil_div(source.cols * bits, word_bits),
           " for ", bits, "-bit codes and K = ", source.cols, ", the length of g_idx");
+  // Early writers left g_idx zeroed unless they had reordered the groups.
+  if (source.group_of_col && source.group_of_col->holds_only(0)) source.group_of_col.reset();
   source.set_groups(scales, scales.rows(), arguments.find_integer("group_size", -1));
 
   const bool v1 = convention == "gptq";

@@ -118,9 +118,7 @@ PendingMatrix plan_pack_quantized(std::string_view /*convention*/, const Argumen
   if (const auto g_idx = arguments.find("weight_g_idx")) {
     g_idx->expect_shape({source.cols});
     // It is created full of -1, and stays so unless groups are reordered.
-    bool unset = true;
-    for (std::int64_t k = 0; unset && k < source.cols; ++k) unset = g_idx->at(k) == -1;
-    if (!unset) source.group_of_col = g_idx;
+    if (!g_idx->holds_only(-1)) source.group_of_col = g_idx;
   }
   const std::int64_t scale_rows =
       source.set_float_scales(arguments.tensor("weight_scale"), arguments);

@@ -121,7 +121,7 @@ void Source::set_groups(const Tensor& scales, std::int64_t count, std::optional<
   if (group_of_col) {
     require(is_integer(group_of_col->type()), "tensor '", group_of_col->name(), "' holds ",
             name_of(group_of_col->type()), "; expected integers");
-    group_size = std::max(size.value_or(0), 0);
+    if (size > 0 && ceil_div(cols, *size) == count) group_size = *size;
     return;
   }
   if (count == 1 && size.value_or(-1) <= 0) return;

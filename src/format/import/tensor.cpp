@@ -109,6 +109,13 @@ double Tensor::at(std::int64_t index) const {
   }
 }
 
+bool Tensor::holds_only(double value) const {
+  for (std::int64_t index = 0; index < size_; ++index) {
+    if (at(index) != value) return false;
+  }
+  return true;
+}
+
 Tensor Tensor::operator[](std::int64_t index) const {
   assert(rank() >= 1 && index >= 0 && index < shape().front());
   const auto entry = bytes().subspan(index * (bytes().size() / shape().front()));

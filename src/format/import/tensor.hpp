@@ -45,6 +45,7 @@ class Tensor {
   [[nodiscard]] std::int64_t cols() const { return matrix_shape()[1]; }
   /// One element of any integer or float type.
   [[nodiscard]] double at(std::int64_t index) const;
+  [[nodiscard]] bool holds_only(double value) const;
   /// Entry `index` along the first dimension.
   [[nodiscard]] Tensor operator[](std::int64_t index) const;
   [[nodiscard]] Tensor reshaped(Shape shape) const;
