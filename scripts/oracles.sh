@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Compares each format with its own library: oracles.sh BUILD_FOLDER [PYTEST_ARGUMENT...]
+# The folder must hold the command and the Python package, as `make test` leaves it. The libraries
+# take several GB, so they get an environment of their own, which uv fills much faster than pip.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+build=$(realpath "$1")
+environment=$PWD/.venv/oracles
+if [[ ! -x $environment/bin/uv ]]; then
+  python3 -m venv "$environment"
+  "$environment/bin/pip" install --quiet --disable-pip-version-check uv
+fi
+"$environment/bin/uv" pip install --quiet --python "$environment" -r tests/oracles/requirements.txt
+
+# With torch at hand, the package's own tests of it run too.
+PATH=$build/bin:$PATH PYTHONPATH=$build/python "$environment/bin/python" -m pytest \
+  -q -p no:cacheprovider --disable-warnings tests/oracles tests/python/test_torch.py "${@:2}"
