@@ -16,10 +16,10 @@ import torch
 
 import nybble
 
-N, K, FORMAT = 16, 32, "int4-g32"
-F32 = 0
+N, K, FORMAT = 16, 256, "int4-g128"
+F16 = 1
 CALLS = 100  # Few enough not to fill a GPU's queue.
-ROUNDS = 2000
+ROUNDS = 500
 
 
 class Matrix(ctypes.Structure):
@@ -58,10 +58,10 @@ def c_batch(path: str, w: np.ndarray, x: torch.Tensor, y: torch.Tensor) -> Calla
             sys.exit(library.nybble_last_error().decode())
 
     quantized, packed = c_void_p(), c_void_p()
-    weights = Matrix(w.ctypes.data, F32, (N, K, K))
+    weights = Matrix(w.ctypes.data, F16, (N, K, K))
     call("nybble_quantize", byref(weights), FORMAT.encode(), None, byref(quantized))
     call("nybble_pack", quantized, str(x.device).encode(), None, byref(packed))
-    a, d = Matrix(x.data_ptr(), F32, (1, K, K)), Matrix(y.data_ptr(), F32, (1, N, N))
+    a, d = Matrix(x.data_ptr(), F16, (1, K, K)), Matrix(y.data_ptr(), F16, (1, N, N))
     group = (Problem * CALLS)(*[Problem(ctypes.sizeof(Problem), a, packed, d, 1)] * CALLS)
     return partial(call, "nybble_matmul", group, c_size_t(CALLS), None)
 
@@ -71,9 +71,14 @@ def python_batch(x: object, p: nybble.PackedMatrix, out: object) -> None:
         nybble.matmul(x, p, out=out)
 
 
+def allocation_batch(x: torch.Tensor) -> None:
+    for _ in range(CALLS):
+        x.new_empty(1, N)
+
+
 def main(library: str, device: str = "cpu") -> None:
-    w = np.ones((N, K), np.float32)
-    x, y = torch.ones(1, K, device=device), torch.empty(1, N, device=device)
+    w = np.ones((N, K), np.float16)
+    x, y = torch.ones(1, K, device=device).half(), torch.ones(1, N, device=device).half()
     p = nybble.pack(nybble.quantize(w, FORMAT), device)
     cases: dict[str, tuple[object, object]] = {"torch": (x, None), "torch, out=": (x, y)}
     if device == "cpu":
@@ -81,9 +86,17 @@ def main(library: str, device: str = "cpu") -> None:
 
     baseline = microseconds(c_batch(library, w, x, y), device)
     print(f"{device}, from C: {baseline:.2f} us")
-    for name, (array, out) in cases.items():
-        added = microseconds(partial(python_batch, array, p, out), device) - baseline
-        print(f"{name:12} adds {added:.2f} us")
+    print(f"torch's allocation alone: {microseconds(partial(allocation_batch, x), device):.2f} us")
+
+    def report(where: str) -> None:
+        for name, (array, out) in cases.items():
+            added = microseconds(partial(python_batch, array, p, out), device) - baseline
+            print(f"{name}{where}: adds {added:.2f} us")
+
+    report("")
+    if device != "cpu":
+        with torch.cuda.stream(torch.cuda.Stream(device)):
+            report(", on a side stream")
 
 
 if __name__ == "__main__":

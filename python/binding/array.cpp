@@ -126,8 +126,8 @@ const Hooks& hooks() {
   static const Hooks functions = [] {
     const nb::module_ module = nb::module_::import_("nybble._arrays");
     const auto find = [&](const char* name) { return nb::getattr(module, name).release(); };
-    return Hooks{find("ndarray"), find("numpy_dtype"), find("torch_dtype"),
-                 find("adopt"),   find("contiguous"),  find("capsule")};
+    return Hooks{find("ndarray"),    find("numpy_dtype"), find("torch_dtype"),     find("adopt"),
+                 find("contiguous"), find("capsule"),     find("may_be_capturing")};
   }();
   return functions;
 }

@@ -30,7 +30,7 @@ const char* python_name(ElementType type);
 
 /// The functions of `nybble._arrays`, which know the ways of each array library.
 struct Hooks {
-  nb::handle ndarray, numpy_dtype, torch_dtype, adopt, contiguous, capsule;
+  nb::handle ndarray, numpy_dtype, torch_dtype, adopt, contiguous, capsule, may_be_capturing;
 };
 const Hooks& hooks();
 

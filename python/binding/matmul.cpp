@@ -142,8 +142,14 @@ class Call {
   /// On a GPU the caller's allocator knows the stream, and any graph that is being captured.
   std::shared_ptr<std::byte> borrow_workspace() {
     if (b_.device() == Device{}) return nullptr;
+    // Few rows need little or none, and asking costs 2 us, so outside a graph the back end finds
+    // it.
+    constexpr std::int64_t kFewRows = 64;
+    if (problem_.a.rows <= kFewRows &&
+        (options_.context.stream == nullptr || !nb::cast<bool>(hooks().may_be_capturing()))) {
+      return nullptr;
+    }
     const std::size_t size = workspace_size(problem_, options_);
-    if (size <= Buffer::kAlignment) return nullptr;  // Only room to align it in.
     std::shared_ptr<std::byte> memory = x_.scratch(size);
     if (memory) options_.workspace = {memory.get(), size};
     return memory;

@@ -83,3 +83,11 @@ def capsule(array: Any) -> Any:
         return array.__dlpack__(stream=stream, max_version=(1, 1))
     except TypeError:  # The protocol's way to learn that a producer predates versions.
         return array.__dlpack__(stream=stream)
+
+
+def may_be_capturing() -> bool:
+    """False if torch says that no CUDA graph is being captured."""
+    torch = sys.modules.get("torch")
+    if torch is None or torch.version.cuda is None:
+        return True
+    return bool(torch.cuda.is_current_stream_capturing())
