@@ -179,6 +179,49 @@ TEST(MatMulNBits, HonoursAPaddedLastBlockAndAGroupIndex) {
                       ErrorKind::unsupported));
 }
 
+TEST(PackQuantized, FollowsItsGroupIndexUnlessThatIsUnset) {
+  IntegerWeights weights{5, 7};
+  constexpr std::int64_t kWords = 15;
+  std::vector<std::uint32_t> codes(7 * kWords);
+  std::vector<std::uint32_t> zeros(6);
+  std::vector<float> scales;
+  for (std::int64_t n = 0; n < 7; ++n) {
+    for (std::int64_t k = 0; k < 96; ++k)
+      put_field(&codes[n * kWords], 1, 5, k, weights.code(n, k));
+    for (std::int64_t g = 0; g < 3; ++g) {
+      put_field(&zeros[g], 3, 5, n, weights.zero(n, g));
+      scales.push_back(IntegerWeights::scale(n, g));
+    }
+  }
+  const std::vector<std::int64_t> shape = {7, 96};
+  const auto imported = [&](const std::vector<std::int32_t>& g_idx) {
+    return values_of(from_tensors("pack-quantized",
+                                  {{"weight_packed", {codes.data(), i32, {7, kWords}}},
+                                   {"weight_scale", {scales.data(), f32, {7, 3}}},
+                                   {"weight_zero_point", {zeros.data(), i32, {2, 3}}},
+                                   {"weight_shape", {shape.data(), i64, {2}}},
+                                   {"weight_g_idx", {g_idx.data(), i32, {96}}}},
+                                  {{"bits", 5}}));
+  };
+  EXPECT_EQ(imported(std::vector<std::int32_t>(96, -1)), weights.values());
+  std::ranges::shuffle(weights.group_of_col, std::mt19937(1));
+  EXPECT_EQ(imported(weights.group_of_col), weights.values());
+}
+
+TEST(Mxfp6, TakesCodesPackedOrOneInEachByte) {
+  std::vector<std::uint8_t> bytes(64);
+  std::iota(bytes.begin(), bytes.end(), 0);
+  std::vector<std::uint32_t> packed(12);
+  for (const std::uint8_t code : bytes) put_field(packed.data(), 1, 6, code, code);
+  const std::vector<std::uint8_t> scales = {127, 120};
+  const auto imported = [&](const TensorView& codes) {
+    return from_tensors("mxfp6", {{"codes", codes}, {"scales", {scales.data(), e8m0, {1, 2}}}});
+  };
+  EXPECT_TRUE(imported({packed.data(), u8, {1, 48}}) == imported({bytes.data(), u8, {1, 64}}));
+  bytes[3] = 64;
+  EXPECT_TRUE(refuses([&] { imported({bytes.data(), u8, {1, 64}}); }, {"codes", "6-bit"}));
+}
+
 TEST(Nvfp4, TakesAGlobalScaleInEitherRoleOrForEachRow) {
   const std::vector<std::uint8_t> codes(16, 0x77);
   const std::vector<std::uint8_t> scales = {0x7E, 0x01};
