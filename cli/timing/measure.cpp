@@ -176,7 +176,8 @@ Measurement Bench::measure(const Weights& weights, std::int64_t m, Recipe recipe
   Measurement result;
   result.kernel = kernel_name(calls[0][0], options);
   // A gated output is the product of two factors, each of which may be off by the bound.
-  result.bound = error_bound(*recipe.a, *recipe.d, recipe.precision) * (recipe.gated ? 2 : 1);
+  result.bound =
+      error_bound(*recipe.a, *recipe.d, recipe.precision, device()) * (recipe.gated ? 2 : 1);
   std::vector<DeviceMatrix> checked;
   for (std::size_t i = 0; i < members; ++i) {
     const auto& [a, c, bias, d] = operands[i];
@@ -190,7 +191,7 @@ Measurement Bench::measure(const Weights& weights, std::int64_t m, Recipe recipe
   if (!rig_ || m == 0) return result;
 
   for (const Operands& member : operands) member.d.poison();
-  result.timing = time(call, weights, m, recipe);
+  result.timing = time(call, weights, m, recipe, result.kernel);
   for (std::size_t i = 0; i < members; ++i) {
     result.repeatable = result.repeatable && operands[i].d.sample().has_same_bits(checked[i]);
   }
@@ -216,7 +217,8 @@ Recipe Bench::with_default_types(Recipe recipe) const {
   return recipe;
 }
 
-Timing Bench::time(const Call& call, const Weights& weights, std::int64_t m, const Recipe& recipe) {
+Timing Bench::time(const Call& call, const Weights& weights, std::int64_t m, const Recipe& recipe,
+                   const std::string& kernel) {
   const QuantizedMatrix& first = weights.group().front();
   const bool has_peer = method_.peer && weights.group().size() == 1;
   const auto [time, unfused_time, peer_time, bandwidth, peak] = medians(
@@ -237,7 +239,9 @@ Timing Bench::time(const Call& call, const Weights& weights, std::int64_t m, con
     timing.operations += 2.0 * static_cast<double>(m) * matrix.rows() * matrix.cols();
   }
   timing.memory_time = timing.bytes / *bandwidth;
-  if (peak) timing.compute_time = timing.operations / *peak;
+  // Tensor cores multiply fp8 at twice the rate that was measured in bf16.
+  const double speedup = kernel.find("-fp8/") != std::string::npos ? 2 : 1;
+  if (peak) timing.compute_time = timing.operations / (*peak * speedup);
   timing.limit = std::max(timing.memory_time, timing.compute_time.value_or(0));
   return timing;
 }

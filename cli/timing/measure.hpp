@@ -106,7 +106,8 @@ class Bench {
 
  private:
   [[nodiscard]] Recipe with_default_types(Recipe recipe) const;
-  Timing time(const Call& call, const Weights& weights, std::int64_t m, const Recipe& recipe);
+  Timing time(const Call& call, const Weights& weights, std::int64_t m, const Recipe& recipe,
+              const std::string& kernel);
 
   DeviceInfo info_;
   Method method_;

@@ -24,6 +24,6 @@ NYBBLE_API Comparison compare_with_reference(MatrixView a, const QuantizedMatrix
                                              std::int64_t max_products = std::int64_t{1} << 28);
 
 /// The error that nybble promises to stay within, for Gaussian activations.
-NYBBLE_API double error_bound(DType a, DType d, Precision precision);
+NYBBLE_API double error_bound(DType a, DType d, Precision precision, Device device = {});
 
 }  // namespace nybble

@@ -24,8 +24,8 @@ struct BasicMatrixView {
   std::int64_t cols = 0;
   std::int64_t stride = cols;  ///< Elements from one row to the next.
 
-  /// Adding const is implicit, as for a pointer.
   template <std::same_as<const void> Const>
+  // NOLINTNEXTLINE(google-explicit-constructor): adding const is implicit, as for a pointer.
   constexpr operator BasicMatrixView<Const>() const {
     return {data, dtype, rows, cols, stride};
   }

@@ -135,12 +135,14 @@ Comparison compare_with_reference(MatrixView a, const QuantizedMatrix& b, Matrix
       count};
 }
 
-double error_bound(DType a, DType d, Precision precision) {
+double error_bound(DType a, DType d, Precision precision, Device device) {
+  if (precision == Precision::fast)
+    return device.kind == DeviceKind::cpu ? 1e-2 : 5e-2;  // int8, fp8
   const auto rounding = [](DType dtype) {
     if (dtype == DType::f32) return 1e-5;
     return dtype == DType::f16 ? 6e-4 : 4e-3;
   };
-  return precision == Precision::fast ? 1e-2 : std::max(rounding(a), rounding(d));
+  return std::max(rounding(a), rounding(d));
 }
 
 }  // namespace nybble

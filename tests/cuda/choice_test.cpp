@@ -71,6 +71,18 @@ TEST(Choice, CommonFormatsHaveKernelsOfTheirOwn) {
   }
 }
 
+TEST(Choice, Fp8IsUsedOnlyWhereAllowedAndQuicker) {
+  const auto uses_fp8 = [](int m, Precision precision, bool batch_invariant) {
+    const Job job{
+        {Format::parse("int4-g128"), 4096, 4096}, DType::bf16, m, true, batch_invariant, precision};
+    return choose(kH100, job).kernel().uses_fp8();
+  };
+  EXPECT_TRUE(uses_fp8(4096, Precision::fast, false));
+  EXPECT_FALSE(uses_fp8(4096, Precision::exact, false));
+  EXPECT_FALSE(uses_fp8(4096, Precision::fast, true));
+  EXPECT_FALSE(uses_fp8(16, Precision::fast, false));
+}
+
 TEST(Choice, ThePlainKernelServesWhatIsLeft) {
   const Job job{{Format::parse("int4-g128"), 4096, 4096}, DType::bf16, 8};
   Capabilities reduced = kH100;

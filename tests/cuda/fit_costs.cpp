@@ -49,6 +49,7 @@ std::vector<Measured> read_sweep(const Capabilities& gpu) {
     point.job.b.format = Format::parse(format);
     point.job.type = parse_dtype(type);
     point.job.simple_output = true;
+    point.job.precision = Precision::fast;  // Its candidates include those of `exact`.
     for_each_candidate(gpu, point.job, [&](const Plan& plan) {
       const auto found = times.find(concat(plan.name(), plan.tiling.row_tiles.pieces()));
       if (found != times.end()) point.times.emplace_back(plan, found->second);
@@ -60,7 +61,7 @@ std::vector<Measured> read_sweep(const Capabilities& gpu) {
 
 struct Verdict {
   double misfit = 0;           ///< The mean error of the estimates' logarithms.
-  double soft_regret = 0;      ///< The regret, were near ties settled by chance.
+  double soft_regret = 0;      ///< With near ties settled by chance, and large ones stressed.
   std::vector<double> regret;  ///< For each job, how much slower its choice is than its best plan.
 
   [[nodiscard]] double loss() const { return (misfit / 2) + soft_regret; }
@@ -84,7 +85,8 @@ Verdict judge(const Capabilities& gpu, const std::vector<Measured>& sweep, const
       verdict.misfit += std::fabs(std::log(estimates[i] / times[i].second)) /
                         static_cast<double>(times.size()) / jobs;
     }
-    verdict.soft_regret += regret / weights / jobs;
+    regret /= weights;
+    verdict.soft_regret += (regret + (10 * regret * regret)) / jobs;
     verdict.regret.push_back((times[chosen - estimates.begin()].second / best) - 1);
   }
   return verdict;

@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <vector>
 
@@ -51,6 +52,37 @@ TEST(Plans, EveryFamilyIsRightWithKCutInManyWays) {
   }
 }
 
+TEST(Plans, FastPrecisionInFp8KeepsItsBound) {
+  static const Gpu kGpu(test_device().index);
+  if (kGpu.capabilities().loop != Loop::tma) GTEST_SKIP() << "only Hopper's loop has fp8";
+  const auto expect_right = [](Case test) {
+    test.precision = Precision::fast;
+    Product product(test);
+    int count = 0;
+    for_each_candidate(kGpu.capabilities(), job_of(product.problem(), product.options()),
+                       [&](const Plan& plan) {
+                         if (!plan.kernel().uses_fp8() || count++ % 7 != 0) return;
+                         product.reset();
+                         kGpu.run(plan, product.problem(), product.options());
+                         EXPECT_TRUE(product.verify()) << "with " << plan.name();
+                       });
+    EXPECT_GT(count, 0) << test;
+  };
+  for (const char* format :
+       {"int4-g128", "int4-g128-zp", "q4_0", "q4_k", "int8", "nf4", "nvfp4", "mxfp4", "mxfp8"}) {
+    expect_right(
+        {.family = {format}, .m = 300, .n = 130, .k = 1024, .a = DType::bf16, .outliers = true});
+  }
+  expect_right({.m = 130,
+                .n = 97,
+                .k = 333,
+                .a = DType::f16,
+                .placement = {.gap = 1, .shifted = true},
+                .beta = 1,
+                .activation = Activation::relu});
+  expect_right({.m = 130, .n = 64, .k = 32768, .a = DType::f16});
+}
+
 TEST(Plans, BlocksThatTakeManyUnevenTilesAreRight) {
   expect_candidates_right({.m = 1100, .n = 5000, .k = 128, .a = DType::bf16}, 5);
 }
@@ -64,6 +96,21 @@ TEST(Plans, TheTunedLoopOfThisPathRuns) {
     EXPECT_THAT(
         kernel_name(product.problem()),
         testing::StartsWith("cuda/" + path + (path == "sm_90" ? hopper : "/mma/") + "int4_g128/"));
+  }
+}
+
+TEST(Decoding, AWeightThatIsNotFiniteSpoilsItsColumnAlone) {
+  for (const char* format : {"mxfp8", "mxfp8-e5m2"}) {
+    const Case test{.family = {format}, .m = 2, .n = 8, .k = 128, .a = DType::bf16};
+    Product product(
+        test, QuantizedMatrix(test.family.spec(test.n, test.k), [](const MutablePlanes& planes) {
+          std::ranges::fill(planes.scales, 127);
+          planes.codes[(3 * 128) + 77] = 0xFF;
+        }));
+    product.run();
+    const std::vector<float> d = product.d().values();
+    for (std::size_t i = 0; i < d.size(); ++i)
+      EXPECT_EQ(std::isnan(d[i]), i % 8 == 3) << format << ", output " << i;
   }
 }
 

@@ -1,6 +1,6 @@
 // Times every candidate plan, as CSV: the data that the cost model is fitted to and judged by.
 //
-//     plan_sweep FORMAT TYPE M[,M...] NxK[,NxK...] SLACK
+//     plan_sweep FORMAT TYPE PRECISION M[,M...] NxK[,NxK...] SLACK
 //
 // Plans whose estimate is more than SLACK times the best one's are left out.
 
@@ -53,11 +53,11 @@ Buffer gaussian(DType type, std::int64_t count) {
 /// One weight, in more copies than L2 holds.
 class Sweep {
  public:
-  Sweep(const MatrixSpec& spec, DType type, std::int64_t most_tokens)
+  Sweep(const MatrixSpec& spec, DType type, Precision precision, std::int64_t most_tokens)
       : type_(type),
         a_(gaussian(type, most_tokens * spec.cols)),
         d_(kDevice, 2 * most_tokens * spec.rows),
-        workspace_(kDevice, std::size_t{64} << 20) {
+        workspace_(kDevice, std::size_t{512} << 20) {
     const PackedMatrix first = pack(random_matrix(spec, 1), kDevice);
     const std::size_t count = ceil_div(std::size_t{256} << 20, first.size());
     memory_ = repeated(first.data(), first.size(), count);
@@ -68,7 +68,8 @@ class Sweep {
     }
     synchronize(kDevice);
     check(cudaStreamCreate(&stream_), "creating a stream");
-    options_ = {.context = {stream_},
+    options_ = {.precision = precision,
+                .context = {stream_},
                 .workspace = {static_cast<std::byte*>(workspace_.data()), workspace_.size()}};
   }
 
@@ -133,14 +134,16 @@ class Sweep {
 
 int main(int argc, char** argv) try {
   using namespace nybble;
-  require(argc == 6, "usage: plan_sweep FORMAT TYPE M[,M...] NxK[,NxK...] SLACK");
-  const auto batches = cuda::numbers_in(argv[3]);
-  const auto sizes = cuda::numbers_in(argv[4]);
+  require(argc == 7, "usage: plan_sweep FORMAT TYPE PRECISION M[,M...] NxK[,NxK...] SLACK");
+  const auto batches = cuda::numbers_in(argv[4]);
+  const auto sizes = cuda::numbers_in(argv[5]);
   std::cout << "format,type,n,k,m,plan,row_tiles,us,estimate\n";
   for (std::size_t i = 0; i + 1 < sizes.size(); i += 2) {
-    const cuda::Sweep sweep({Format::parse(argv[1]), sizes[i], sizes[i + 1]}, parse_dtype(argv[2]),
-                            std::ranges::max(batches));
-    for (const std::int64_t tokens : batches) sweep.run(tokens, std::stod(argv[5]));
+    const cuda::Sweep sweep(
+        {Format::parse(argv[1]), sizes[i], sizes[i + 1]}, parse_dtype(argv[2]),
+        std::string_view(argv[3]) == "fast" ? Precision::fast : Precision::exact,
+        std::ranges::max(batches));
+    for (const std::int64_t tokens : batches) sweep.run(tokens, std::stod(argv[6]));
   }
   return 0;
 } catch (const std::exception& error) {

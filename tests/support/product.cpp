@@ -122,9 +122,9 @@ Bytes Product::run() {
 
 double Product::bound() const {
   constexpr double kFastWithOutliers = 3e-2;
-  const double linear = case_.outliers && case_.precision == Precision::fast
-                            ? kFastWithOutliers
-                            : error_bound(case_.a, case_.d, case_.precision);
+  double linear = error_bound(case_.a, case_.d, case_.precision, device_);
+  if (case_.outliers && case_.precision == Precision::fast)
+    linear = std::max(linear, kFastWithOutliers);
   return case_.gated ? 2 * linear : linear;  // The errors of two factors add up.
 }
 

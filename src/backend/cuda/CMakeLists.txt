@@ -1,15 +1,21 @@
-set(NYBBLE_CUDA_SCHEMES
+# Those of schemes.hpp.
+set(schemes
   int4_g128 int4_g128_zp int4_g32 int4_g32_offset int8_g32 table_g32 e2m1_nv e2m1_mx e4m3_g32
   int2 int3 int4 int5 int6 int8 table e2m1 e2m3 e3m2 e4m3 e5m2)
-if(DEFINED NYBBLE_ONLY_SCHEMES)
-  set(NYBBLE_CUDA_SCHEMES ${NYBBLE_ONLY_SCHEMES})
-endif()
+set(NYBBLE_CUDA_SCHEMES "" CACHE STRING "Build tuned GPU kernels for these schemes only")
+foreach(scheme IN LISTS NYBBLE_CUDA_SCHEMES)
+  if(NOT scheme IN_LIST schemes)
+    message(FATAL_ERROR "NYBBLE_CUDA_SCHEMES holds '${scheme}'; expected some of ${schemes}")
+  endif()
+endforeach()
 if(NOT NYBBLE_HAS_TUNED_GPU_KERNELS)
-  set(NYBBLE_CUDA_SCHEMES "")
+  set(schemes "")
+elseif(NYBBLE_CUDA_SCHEMES)
+  set(schemes ${NYBBLE_CUDA_SCHEMES})
 endif()
 
-list(LENGTH NYBBLE_CUDA_SCHEMES scheme_count)
-list(TRANSFORM NYBBLE_CUDA_SCHEMES REPLACE "^(.+)$" "\"\\1\"" OUTPUT_VARIABLE scheme_names)
+list(LENGTH schemes scheme_count)
+list(TRANSFORM schemes REPLACE "^(.+)$" "\"\\1\"" OUTPUT_VARIABLE scheme_names)
 list(JOIN scheme_names ", " scheme_names)
 configure_file(built_schemes.hpp.in built_schemes.hpp @ONLY)
 
@@ -38,7 +44,8 @@ function(nybble_add_kernels name source architectures)
 endfunction()
 
 nybble_add_kernels(nybble_plain plain.cu "${NYBBLE_CUDA_ARCHITECTURES}")
-foreach(scheme IN LISTS NYBBLE_CUDA_SCHEMES)
+nybble_add_kernels(nybble_elementwise elementwise.cu "${NYBBLE_CUDA_ARCHITECTURES}")
+foreach(scheme IN LISTS schemes)
   nybble_add_kernels(nybble_mma_${scheme} mma_loop.cu "${NYBBLE_MMA_ARCHITECTURES}" NYBBLE_SCHEME="${scheme}")
   if(NYBBLE_HAS_TMA)
     nybble_add_kernels(nybble_tma_${scheme} tma_loop.cu 90a-real NYBBLE_SCHEME="${scheme}")

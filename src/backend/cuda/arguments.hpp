@@ -74,10 +74,11 @@ struct Weights {
 
 /// In the kernel's type and in the order of B's stored columns, each row aligned to 16 bytes.
 struct Activations {
-  const void* data;
-  std::int64_t stride;
+  const std::byte* data;
+  std::int64_t pitch;  ///< In bytes.
+  std::int64_t row_bytes;
   int tokens;
-  int cols;
+  const float* scales;  ///< In fp8: one for each token of whole tiles.
 };
 
 struct Output {
@@ -102,6 +103,9 @@ class Partition {
       : pieces_(pieces), shortest_(total / pieces), longer_(total % pieces) {}
 
   [[nodiscard]] constexpr int pieces() const { return pieces_; }
+  [[nodiscard]] constexpr int shortest() const { return shortest_; }
+  /// How many pieces are longer than the shortest.
+  [[nodiscard]] constexpr int longer() const { return longer_; }
   [[nodiscard]] constexpr int longest() const { return shortest_ + (longer_ != 0 ? 1 : 0); }
   constexpr Range operator[](int index) const {
     return {(index * shortest_) + (index < longer_ ? index : longer_),
@@ -172,6 +176,15 @@ struct Staging {
   MutableMatrixView to;
 };
 
+/// For the kernel that rounds 16-bit activations, in rows of whole steps, to fp8.
+struct Quantizing {
+  Activations from;
+  DType type;
+  std::byte* to;
+  int padded_cols;
+  float* scales;
+};
+
 // Shapes that the host must know to launch the kernels.
 inline constexpr int kPlainTokens = 4;
 inline constexpr int kPlainWarps = 8;
@@ -179,7 +192,7 @@ inline constexpr int kElementwiseThreads = 256;
 inline constexpr int kMaxMmaStages = 6;
 inline constexpr int kMaxTmaStages = 12;
 inline constexpr int kMmaTokenBytes = (kTile.cols * 2) + 16;  ///< Padded against bank conflicts.
-inline constexpr int kSwizzleCols = 64;
+inline constexpr int kLineBytes = 128;  ///< Of activations in the tma loop: what one swizzle spans.
 inline constexpr int kPairTableBytes = 256 * kLanes * 4;
 inline constexpr int kUnitBytes = kStripRows * 8 * 4;  ///< The sums of a strip for eight tokens.
 inline constexpr int kTmaBarrierBytes = ((2 * kMaxTmaStages) + 1) * 8;
@@ -191,6 +204,9 @@ struct KernelShape {
 
   /// A wgmma takes as long to issue for 8 tokens as for 32, and more than twice an mma.sync.
   [[nodiscard]] constexpr bool uses_wgmma() const { return loop == Loop::tma && tokens >= 32; }
+  [[nodiscard]] constexpr bool uses_fp8() const { return tokens == kFp8Tokens; }
+  /// The lines of `kLineBytes` that a token has in a tile.
+  [[nodiscard]] constexpr int token_lines() const { return uses_fp8() ? 1 : 2; }
   [[nodiscard]] constexpr int team_warps() const { return uses_wgmma() ? 4 : 1; }
   [[nodiscard]] constexpr int team_panels() const { return uses_wgmma() || tokens == 64 ? 2 : 1; }
   [[nodiscard]] constexpr int team_strips() const { return team_panels() * kTileStrips; }
@@ -199,17 +215,19 @@ struct KernelShape {
   [[nodiscard]] constexpr bool trims_stages() const { return tokens <= 16; }
   /// Units of sums that a warp finishes together, so that their latencies overlap.
   [[nodiscard]] constexpr int units_at_once() const {
-    return tokens >= 64 ? 4 : (tokens >= 16 ? 2 : 1);
+    if (tokens >= 64) return 4;
+    return tokens >= 16 ? 2 : 1;
   }
-  /// The highest tile needs the registers that a whole warpgroup of producers gives up.
+  /// The highest tiles need the registers that a whole warpgroup of producers gives up.
   [[nodiscard]] constexpr int producer_warps() const {
     if (loop != Loop::tma) return 0;
-    return tokens == 128 ? 4 : 1;
+    return tokens >= 128 ? 4 : 1;
   }
   /// The warps that a multiprocessor's registers must suffice for. Low tiles leave room for the
   /// next kernel's blocks.
   [[nodiscard]] constexpr int resident_warps(const Scheme& scheme) const {
     if (loop == Loop::mma) return tokens <= 16 ? 20 : 512 / tokens;
+    if (uses_fp8()) return 12;
     const bool one_scale = scheme.scale_steps == kTileSteps;
     if (tokens == 8) return one_scale ? 32 : 24;
     if (tokens == 16) return one_scale ? 24 : 20;

@@ -1,6 +1,7 @@
 #include "backend/backend.hpp"
 
 #include <cuda_runtime_api.h>
+#include <nvtx3/nvToolsExt.h>
 
 #include <array>
 #include <memory>
@@ -13,6 +14,14 @@
 
 namespace nybble::cuda {
 namespace {
+
+/// Shows a call on a profiler's timeline.
+struct TraceRange {
+  explicit TraceRange(const char* name) { nvtxRangePushA(name); }
+  TraceRange(const TraceRange&) = delete;
+  TraceRange& operator=(const TraceRange&) = delete;
+  ~TraceRange() { nvtxRangePop(); }
+};
 
 bool is_on_device(const void* pointer) {
   cudaPointerAttributes attributes{};
@@ -74,6 +83,7 @@ class CudaBackend final : public Backend {
 
   void pack(const QuantizedMatrix& matrix, std::span<std::byte> memory,
             const Context& context) const override {
+    const TraceRange range("nybble::pack");
     const Buffer image(Device{}, memory.size());
     write_image(matrix, {static_cast<std::byte*>(image.data()), image.size()}, context);
     copy(memory.data(), image.data(), image.size(), context);
@@ -93,11 +103,12 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] std::size_t workspace_size(const Problem& problem,
-                                           const Options& /*options*/) const override {
-    return gpu_.workspace_size(problem);
+                                           const Options& options) const override {
+    return gpu_.workspace_size(problem, options);
   }
 
   void matmul(const Problem& problem, const Options& options) const override {
+    const TraceRange range("nybble::matmul");
     gpu_.run(plan_for(problem, options), problem, options);
   }
 

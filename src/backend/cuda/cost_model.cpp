@@ -22,10 +22,10 @@ double decode_instructions(const Scheme& scheme) {
 }
 
 /// Limits overlap, but not perfectly: the time is the largest, and more when another is near it.
-double combined(std::initializer_list<double> limits, double sharpness) {
+double combined(std::initializer_list<double> limits) {
   double sum = 0;
-  for (const double limit : limits) sum += std::pow(limit, sharpness);
-  return std::pow(sum, 1 / sharpness);
+  for (const double limit : limits) sum += limit * limit * limit;
+  return std::cbrt(sum);
 }
 
 /// The work of the multiprocessor that has the most.
@@ -45,23 +45,22 @@ struct Load {
                       tiling.splits / usable);
     together = std::min<double>(blocks, resident);
     starts_early = resident >= 2 * blocks;
-    const Range last = tiling.row_tiles[tiling.row_tiles.pieces() - 1];
-    const double longer =
-        std::ceil(static_cast<double>(last.begin - (last.size * (tiling.row_tiles.pieces() - 1))) *
-                  tiling.token_tiles * tiling.splits / usable);
-    teams = last.size + (longer / items);
+
+    const double longer = std::ceil(static_cast<double>(tiling.row_tiles.longer()) *
+                                    tiling.token_tiles * tiling.splits / usable);
+    teams = tiling.row_tiles.shortest() + (longer / items);
   }
 };
 
 }  // namespace
 
 const Costs& fitted_costs(Loop loop) {
-  static constexpr Costs kTma = {1.3,   15,    1.5,   41.8, 0.958, 0.0265, 2.17, 62.6, 1850,
-                                 0.256, 15.5,  1.54,  33.8, 0.316, 0.476,  11,   9.48, 0.584,
-                                 0.12,  0.071, 0.351, 7.54, 18.3,  22.9,   1.86, 3.18};
-  static constexpr Costs kMma = {1.24,  149,  5.07,  70.4, 1.66, 0.0258, 1.59,  305,  1080,
-                                 0.27,  14.4, 1.37,  26.6, 1.52, 0.261,  3.36,  2.69, 0.174,
-                                 0.207, 0.75, 0.155, 3.4,  61,   14.8,   0.528, 2.86};
+  static constexpr Costs kTma = {1.23,   8.72,   1.93,  68.5, 0.82,  0.0244, 2.07, 32.8,  1590,
+                                 0.246,  9.8,    1.71,  19.7, 0.127, 0.808,  3.42, 11,    0.911,
+                                 0.0991, 0.0207, 0.419, 16.5, 14.6,  11.9,   2.8,  0.665, 0.689};
+  static constexpr Costs kMma = {1.21,  121,  6.8,   76.4, 1.09, 0.0271, 1.23,  416,  1190,
+                                 0.298, 9.75, 0.899, 19.7, 1.62, 0.151,  1.23,  2.74, 0.0919,
+                                 0.261, 1.1,  0.19,  1.23, 30.6, 15.1,   0.651, 1.2,  0.493};
   return loop == Loop::tma ? kTma : kMma;
 }
 
@@ -75,7 +74,8 @@ double estimate_time(const Capabilities& gpu, const Job& job, const Plan& plan,
   const double strips = load.teams * tiling.k_teams * kernel.team_strips();
 
   // One stage of each of a block's rings.
-  const double decoding = decode_instructions(scheme);
+  const double decoding = decode_instructions(scheme) + (kernel.uses_fp8() ? 64 : 0);
+  const double products = tiling.tokens * (kernel.uses_fp8() ? costs.fp8 : 1);
   const double multiplying = kernel.uses_wgmma() ? costs.wgmma : costs.mma * tiling.tokens;
   const double warp =
       costs.tile + (kernel.warp_strips() * ((costs.decode * decoding) + multiplying));
@@ -83,11 +83,10 @@ double estimate_time(const Capabilities& gpu, const Job& job, const Plan& plan,
   const double busiest_scheduler =
       std::ceil(warps / kSchedulers) * load.teams / tiling.row_teams / load.together;
   const double stage_bytes = rings * tiling.stage_bytes;
-  const double stage = combined({busiest_scheduler * warp, costs.tensor * strips * tiling.tokens,
+  const double stage = combined({busiest_scheduler * warp, costs.tensor * strips * products,
                                  costs.supply * stage_bytes,
                                  (costs.lone_tile + (costs.lone_warp * warp)) / load.together,
-                                 costs.load_latency / (tiling.stages - 1) / load.together},
-                                costs.sharpness) /
+                                 costs.load_latency / (tiling.stages - 1) / load.together}) /
                        kClocksPerMicrosecond;
 
   const double stages = load.items * tiling.depths.longest();
@@ -100,8 +99,7 @@ double estimate_time(const Capabilities& gpu, const Job& job, const Plan& plan,
       {stages * stage, costs.memory * weights * weight_bytes / kMegabyte,
        costs.lone_stream * stages * strips * kStripRows * kTile.cols * weight_bytes /
            tiling.token_tiles / kMegabyte,
-       decoded * ((costs.multiply_power * tiling.tokens) + (costs.decode_power * decoding / 100))},
-      costs.sharpness);
+       decoded * ((costs.multiply_power * products) + (costs.decode_power * decoding / 100))});
 
   const double start =
       costs.launch + (load.starts_early ? 0 : costs.late_start) +
@@ -117,7 +115,11 @@ double estimate_time(const Capabilities& gpu, const Job& job, const Plan& plan,
   }
   // A block that takes one item pays for its start each time; one that takes many, only once.
   const double turns = load.items / load.together;
-  return (start * (tiling.direct ? 1 : turns)) + loop + (costs.last_stage * stage) + (end * turns);
+  const double activations =
+      static_cast<double>(job.tokens) * static_cast<double>(job.b.cols) / 1e6;
+  const double quantizing = kernel.uses_fp8() ? 2 + (costs.quantizing * activations) : 0;
+  return quantizing + (start * (tiling.direct ? 1 : turns)) + loop + (costs.last_stage * stage) +
+         (end * turns);
 }
 
 }  // namespace nybble::cuda

@@ -35,7 +35,8 @@ struct Costs {
   double split_size;     ///< For each megabyte that leaves it.
   double output_size;    ///< For each megabyte that it writes directly.
   double crowding;       ///< For each further block that a multiprocessor gets.
-  double sharpness;      ///< The exponent of the norm that stands for "the largest of".
+  double quantizing;     ///< For each million activations rounded to fp8.
+  double fp8;            ///< What a product costs in fp8, as a share of one in 16 bits.
 };
 
 const Costs& fitted_costs(Loop loop);

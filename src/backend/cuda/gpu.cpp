@@ -92,7 +92,7 @@ Gpu::Gpu(int index) : index_(index) {
 void Gpu::count_clusters() {
   const Plan probe{.loop = Loop::tma,
                    .scheme = std::countr_zero(capabilities_.schemes),
-                   .tiling = {.tokens = kTokenTiles.back()}};
+                   .tiling = {.tokens = 128}};
   for (unsigned size = 1; size < capabilities_.clusters.size(); ++size) {
     cudaLaunchAttribute cluster{
         .id = cudaLaunchAttributeClusterDimension, .pad = {}, .val = {.clusterDim = {1, size, 1}}};
@@ -114,7 +114,7 @@ const void* Gpu::prepared_kernel(const Plan& plan, DType type) const {
   const void* kernel = kernel_for(plan.loop, plan.scheme, type, tokens);
   if (plan.loop == Loop::plain) return kernel;
   const int variant = (plan.loop == Loop::tma ? 2 : 0) + (type == DType::f16 ? 1 : 0);
-  const std::uint32_t bit = static_cast<std::uint32_t>(tokens) << (8 * variant);
+  const std::uint32_t bit = static_cast<std::uint32_t>(tokens / 8) << (8 * variant);
   std::atomic<std::uint32_t>& prepared = prepared_.at(plan.scheme);
   if ((prepared & bit) == 0) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

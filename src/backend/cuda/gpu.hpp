@@ -23,7 +23,7 @@ class Gpu {
   [[nodiscard]] const std::string& model() const { return model_; }
   [[nodiscard]] const Capabilities& capabilities() const { return capabilities_; }
 
-  [[nodiscard]] std::size_t workspace_size(const Problem& problem) const;
+  [[nodiscard]] std::size_t workspace_size(const Problem& problem, const Options& options) const;
   void run(const Plan& plan, const Problem& problem, const Options& options) const;
 
  private:

@@ -18,6 +18,7 @@ const void* kernel_for(Loop loop, int scheme, DType type, int tokens);
 
 const void* plain_entry(int scheme);
 const void* staging_entry();
+const void* quantizing_entry();
 const void* reduction_entry();
 
 /// Defined by the loop's source, once for each scheme.
@@ -32,8 +33,10 @@ const void* find_kernel(DType type, int tokens) {
   constexpr int kTokens = kTokenTiles[kTileIndex];
   if constexpr (has_kernel(kLoop, kScheme, kTokens)) {
     if (tokens == kTokens) {
+      // Weights reach fp8 by way of f16, whatever A was.
+      constexpr DType kOther = kTokens == kFp8Tokens ? DType::f16 : DType::bf16;
       return type == DType::f16 ? Entry<kIndex, DType::f16, kTokens>::address()
-                                : Entry<kIndex, DType::bf16, kTokens>::address();
+                                : Entry<kIndex, kOther, kTokens>::address();
     }
   }
   if constexpr (kTileIndex + 1 < kTokenTiles.size()) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/kernel_table.hpp"
@@ -30,17 +31,35 @@ bool has_simple_output(const Problem& problem) {
 }
 
 /// False if the kernel cannot read A where and as it is.
-bool is_usable(MatrixView a, const MatrixSpec& b, Loop loop) {
-  const bool fits_loop = loop == Loop::plain ? a.dtype == DType::f32 && a.cols % kTile.cols == 0
-                                             : a.rows == 1 || a.stride >= a.cols;
-  return b.permuted_cols == 0 && rows_aligned(a, 16) && fits_loop;
+bool is_usable(MatrixView a, const MatrixSpec& b, const Plan& plan) {
+  if (b.permuted_cols != 0 || !rows_aligned(a, 16)) return false;
+  if (plan.loop == Loop::plain) return a.dtype == DType::f32 && a.cols % kTile.cols == 0;
+  return plan.kernel().uses_fp8() ? a.cols % kStepCols == 0 : a.rows == 1 || a.stride >= a.cols;
 }
 
-std::size_t staged_bytes(const Problem& problem, DType type) {
-  return round_up(
-      problem.a.rows * round_up(problem.b->spec().stored_cols(), kTile.cols) * size_of(type),
-      Buffer::kAlignment);
+std::int64_t padded_cols(const Problem& problem) {
+  return round_up(problem.b->spec().stored_cols(), kTile.cols);
 }
+
+/// The bytes that a call needs for each purpose. They lie in this order.
+struct Scratch {
+  std::size_t staged = 0;
+  std::size_t quantized = 0;
+  std::size_t scales = 0;
+  std::size_t partials = 0;
+
+  Scratch(const Problem& problem, std::optional<DType> stage_as, bool fp8,
+          std::size_t partial_bytes)
+      : partials(partial_bytes) {
+    const std::size_t elements = problem.a.rows * padded_cols(problem);
+    if (stage_as) staged = elements * size_of(*stage_as);
+    if (!fp8) return;
+    quantized = elements;
+    scales = sizeof(float) * round_up(problem.a.rows, kFp8Tokens);
+  }
+
+  [[nodiscard]] std::size_t size() const { return staged + quantized + scales + partials; }
+};
 
 template <class T>
 const T* section(const PackedMatrix& matrix, std::int64_t position) {
@@ -105,6 +124,38 @@ struct Queue {
   }
 };
 
+Activations activations_of(MatrixView a) {
+  // The stride of a single row means nothing, but a tensor map checks it.
+  const std::int64_t stride = a.rows == 1 ? round_up(a.cols, kTile.cols) : a.stride;
+  return {static_cast<const std::byte*>(a.data), stride * size_of(a.dtype),
+          a.cols * size_of(a.dtype), static_cast<int>(a.rows), nullptr};
+}
+
+/// Queues the kernels that make A what the main loop needs.
+Activations prepare_activations(const Queue& queue, const Problem& problem,
+                                const PackedLayout& layout, DType type, const Scratch& scratch,
+                                std::byte* workspace) {
+  MatrixView a = problem.a;
+  if (scratch.staged != 0) {
+    const MutableMatrixView to{workspace, type, a.rows, layout.padded_cols()};
+    const auto* permutation = layout.spec.permuted_cols != 0
+                                  ? section<std::int32_t>(*problem.b, layout.permutation)
+                                  : nullptr;
+    queue.launch(staging_entry(),
+                 {ceil_div(to.cols, kElementwiseThreads), ceil_div(a.rows, 4), kElementwiseThreads},
+                 Staging{a, permutation, static_cast<int>(layout.spec.stored_cols()), to});
+    a = to;
+  }
+  if (scratch.quantized == 0) return activations_of(a);
+  std::byte* codes = workspace + scratch.staged;
+  const Quantizing quantizing{activations_of(a), type, codes,
+                              static_cast<int>(layout.padded_cols()),
+                              reinterpret_cast<float*>(codes + scratch.quantized)};
+  queue.launch(quantizing_entry(), {a.rows, 1, kElementwiseThreads}, quantizing);
+  return {codes, layout.padded_cols(), layout.padded_cols(), quantizing.from.tokens,
+          quantizing.scales};
+}
+
 struct FreeInStreamOrder {
   cudaStream_t stream;
   void operator()(void* memory) const { cudaFreeAsync(memory, stream); }
@@ -117,15 +168,17 @@ Job job_of(const Problem& problem, const Options& options) {
           .type = problem.a.dtype,
           .tokens = static_cast<int>(problem.a.rows),
           .simple_output = has_simple_output(problem) && problem.d.dtype == problem.a.dtype,
-          .batch_invariant = options.batch_invariant};
+          .batch_invariant = options.batch_invariant,
+          .precision = options.precision};
 }
 
-std::size_t Gpu::workspace_size(const Problem& problem) const {
-  const MatrixSpec& b = problem.b->spec();
-  const bool plain = !runs_on_tensor_cores(capabilities_, b.format, problem.a.dtype);
-  return plain ? staged_bytes(problem, DType::f32)
-               : staged_bytes(problem, problem.a.dtype) +
-                     partials_limit(capabilities_, b, problem.a.rows);
+std::size_t Gpu::workspace_size(const Problem& problem, const Options& options) const {
+  const Job job = job_of(problem, options);
+  if (!runs_on_tensor_cores(capabilities_, job.b.format, job.type))
+    return Scratch(problem, DType::f32, false, 0).size();
+  return Scratch(problem, job.type, may_use_fp8(capabilities_, job),
+                 partials_limit(capabilities_, job.b, job.tokens))
+      .size();
 }
 
 void Gpu::run(const Plan& plan, const Problem& problem, const Options& options) const {
@@ -137,39 +190,27 @@ void Gpu::run(const Plan& plan, const Problem& problem, const Options& options) 
   const std::int64_t tokens = problem.a.rows;
 
   const DType type = plan.loop == Loop::plain ? DType::f32 : problem.a.dtype;
-  const std::size_t staged =
-      is_usable(problem.a, b.spec(), plan.loop) ? 0 : staged_bytes(problem, type);
   const bool reduces = plan.loop == Loop::mma && tiling.splits > 1;
-  const std::size_t partials =
-      reduces ? sizeof(float) * tiling.splits * round_up(tokens, 8) * image.packed.padded_rows()
-              : 0;
-  void* workspace = options.workspace.data();
+  const Scratch scratch(
+      problem, is_usable(problem.a, b.spec(), plan) ? std::nullopt : std::optional(type),
+      plan.kernel().uses_fp8(), reduces ? partial_bytes(b.spec(), tokens, tiling.splits) : 0);
   std::unique_ptr<void, FreeInStreamOrder> borrowed(nullptr, {queue.stream});
-  if (options.workspace.empty() && staged + partials != 0) {
-    check(cudaMallocFromPoolAsync(&workspace, staged + partials, scratch_pool_, queue.stream),
+  if (options.workspace.empty() && scratch.size() != 0) {
+    void* memory = nullptr;
+    check(cudaMallocFromPoolAsync(&memory, scratch.size(), scratch_pool_, queue.stream),
           "allocating a workspace");
-    borrowed.reset(workspace);
+    borrowed.reset(memory);
   }
-
-  MatrixView a = problem.a;
-  if (staged != 0) {
-    const MutableMatrixView to{workspace, type, tokens, image.packed.padded_cols()};
-    const bool permuted = b.spec().permuted_cols != 0;
-    queue.launch(staging_entry(),
-                 {ceil_div(to.cols, kElementwiseThreads), ceil_div(tokens, 4), kElementwiseThreads},
-                 Staging{a, permuted ? section<std::int32_t>(b, image.packed.permutation) : nullptr,
-                         static_cast<int>(b.spec().stored_cols()), to});
-    a = to;
-  }
+  std::byte* workspace =
+      borrowed ? static_cast<std::byte*>(borrowed.get()) : options.workspace.data();
 
   const Arguments args{
       .b = weights_of(b, image),
-      .a = {a.data, tokens == 1 ? image.packed.padded_cols() : a.stride, static_cast<int>(tokens),
-            static_cast<int>(a.cols)},
+      .a = prepare_activations(queue, problem, image.packed, type, scratch, workspace),
       .out = {problem.d, problem.epilogue, problem.device_rows, static_cast<int>(b.rows()),
               has_simple_output(problem), has_aligned_pairs(problem)},
       .tiling = tiling,
-      .partials = reduces ? static_cast<std::byte*>(workspace) + staged : nullptr};
+      .partials = workspace + (scratch.size() - scratch.partials)};
   const void* kernel = prepared_kernel(plan, type);
   if (plan.loop == Loop::tma) {
     queue.launch(kernel,

@@ -87,7 +87,8 @@ class Planner {
                                       splits * k_teams / stage_tiles)};
     tiling.stage_tokens =
         kernel_.trims_stages() ? std::min(kernel_.tokens, job_.tokens) : kernel_.tokens;
-    tiling.codes_at = tiling.stage_tokens * (tma ? stage_tiles * kTile.cols * 2 : kMmaTokenBytes);
+    tiling.codes_at = tiling.stage_tokens *
+                      (tma ? stage_tiles * kernel_.token_lines() * kLineBytes : kMmaTokenBytes);
     tiling.windows_at =
         tiling.codes_at + (panels * stage_tiles * static_cast<int>(layout_.tile_bytes));
     tiling.window_bytes = window_bytes(layout_, stage_tiles);
@@ -106,9 +107,12 @@ class Planner {
     const std::int64_t all = layout_.panels * layout_.tiles * layout_.tile_bytes;
     const std::int64_t a_stage =
         layout_.panels * tiling.splits * tiling.k_teams * layout_.tile_bytes;
-    tiling.release_lead = static_cast<int>(ceil_div(kGapBytes, a_stage));
-    tiling.prefetch_stages =
-        all <= kGapBytes * 3 / 2 ? tiling.depths.longest() : tiling.release_lead;
+    tiling.prefetch_stages = all <= kGapBytes * 3 / 2
+                                 ? tiling.depths.longest()
+                                 : static_cast<int>(ceil_div(kGapBytes, a_stage));
+    // Loads queue behind the next kernel's prefetch, so it is let in late; but before any of our
+    // blocks has left, whose place would go to a second of its blocks.
+    tiling.release_lead = tiling.depths.longest() / 12;
     if (job_.tokens > 32) tiling.prefetch_stages = 2;  // Memory is no longer the limit.
   }
 
@@ -116,8 +120,7 @@ class Planner {
     if (layout_.tiles < std::int64_t{tiling.splits} * tiling.k_teams) return false;
     // A split that is to hold for every M must need no workspace.
     if (job_.batch_invariant) return kernel_.loop == Loop::tma;
-    const std::size_t partials =
-        sizeof(float) * tiling.splits * round_up(job_.tokens, 8) * layout_.padded_rows();
+    const std::size_t partials = partial_bytes(job_.b, job_.tokens, tiling.splits);
     return items_of(tiling) * tiling.splits <= std::int64_t{2} * gpu_.multiprocessors &&
            (kernel_.loop == Loop::tma || partials <= partials_limit(gpu_, job_.b, job_.tokens));
   }
@@ -135,6 +138,13 @@ class Planner {
     const std::int64_t resident = std::int64_t{resident_blocks(gpu_, plan)} * gpu_.multiprocessors;
     plan.blocks = static_cast<int>(plan.tiling.direct ? std::min(items_of(plan.tiling), resident)
                                                       : items_of(plan.tiling));
+    if (kernel_.loop == Loop::tma) {
+      // Room for this kernel's blocks and the next one's, but no more: given the chance, the GPU
+      // puts two blocks on one multiprocessor while another stays idle.
+      const auto each = static_cast<int>(
+          ceil_div(std::int64_t{plan.blocks} * plan.tiling.splits, gpu_.multiprocessors));
+      plan.shared_bytes = std::max(plan.shared_bytes, (gpu_.shared_bytes / ((2 * each) + 1)) + 1);
+    }
     visit_(plan);
   }
 
@@ -177,7 +187,7 @@ class Planner {
       plan.shared_bytes = table_bytes() + tiling.barriers_at + kTmaBarrierBytes;
       return resident_blocks(gpu_, plan);
     };
-    for (const int stages : {2, 3, 4, 6, 8}) {
+    for (const int stages : {2, 3, 4, 5, 6, 8}) {
       tiling.stages = stages;
       // With memory of their own, a warp can send its sums as soon as it is done.
       const int wanted = std::clamp(place_sums(0), 1, 2);
@@ -201,7 +211,8 @@ class Planner {
 std::string Plan::name() const {
   const std::string_view format = kSchemes.at(scheme).name;
   if (loop == Loop::plain) return concat("plain/", format);
-  const char* tma_name = kernel().uses_wgmma() ? "tma-wgmma/" : "tma-mma/";
+  const char* wgmma_name = kernel().uses_fp8() ? "tma-fp8/" : "tma-wgmma/";
+  const char* tma_name = kernel().uses_wgmma() ? wgmma_name : "tma-mma/";
   return concat(loop == Loop::mma ? "mma/" : tma_name, format, "/m", tiling.tokens, 'n',
                 tiling.row_teams * kernel().team_strips() * kStripRows, 'k', tiling.k_teams, 's',
                 tiling.splits, 'x', tiling.stages);
@@ -218,12 +229,21 @@ bool runs_on_tensor_cores(const Capabilities& gpu, const Format& format, DType t
   return type != DType::f32 && first_scheme(format, gpu.schemes).has_value();
 }
 
+bool may_use_fp8(const Capabilities& gpu, const Job& job) {
+  // Sums of fp8 products keep fewer bits than f32, and lose some at every step.
+  constexpr std::int64_t kLongestSum = 32768;
+  return gpu.loop == Loop::tma && job.precision == Precision::fast && !job.batch_invariant &&
+         job.b.stored_cols() <= kLongestSum;
+}
+
+std::size_t partial_bytes(const MatrixSpec& b, std::int64_t tokens, int splits) {
+  return sizeof(float) * splits * round_up(tokens, 8) * round_up(b.rows, kTile.rows);
+}
+
 std::size_t partials_limit(const Capabilities& gpu, const MatrixSpec& b, std::int64_t tokens) {
-  constexpr std::int64_t kMostFloats = 4 << 20;
+  constexpr std::int64_t kLimit = 16 << 20;
   if (gpu.loop == Loop::tma) return 0;  // Clusters split K without a workspace.
-  return sizeof(float) *
-         std::min(kMostFloats, kMaxSplits * std::min(round_up(tokens, 8), kMostFloats) *
-                                   round_up(b.rows, kTile.rows));
+  return std::min<std::size_t>(kLimit, partial_bytes(b, std::min(tokens, kLimit), kMaxSplits));
 }
 
 void for_each_candidate(const Capabilities& gpu, const Job& job,
@@ -233,6 +253,7 @@ void for_each_candidate(const Capabilities& gpu, const Job& job,
   for (const int tokens : kTokenTiles) {
     const KernelShape kernel{gpu.loop, tokens};
     if (!has_kernel(gpu.loop, kSchemes[scheme].scheme, tokens)) continue;
+    if (kernel.uses_fp8() && !may_use_fp8(gpu, job)) continue;
     // Nothing promises that the two instructions round alike.
     if (job.batch_invariant && gpu.loop == Loop::tma && !kernel.uses_wgmma()) continue;
     // Many low tiles would decode each weight too often.

@@ -35,6 +35,7 @@ struct Job {
   int tokens = 0;
   bool simple_output = false;  ///< A `direct` tiling can write it.
   bool batch_invariant = false;
+  Precision precision = Precision::exact;
 
   bool operator==(const Job&) const = default;
 };
@@ -56,6 +57,11 @@ struct Plan {
 int resident_blocks(const Capabilities& gpu, const Plan& plan);
 
 bool runs_on_tensor_cores(const Capabilities& gpu, const Format& format, DType type);
+
+bool may_use_fp8(const Capabilities& gpu, const Job& job);
+
+/// The workspace that the mma loop takes to split K.
+std::size_t partial_bytes(const MatrixSpec& b, std::int64_t tokens, int splits);
 
 /// The most workspace that the mma loop's splits take; it does not fall as `tokens` grows.
 std::size_t partials_limit(const Capabilities& gpu, const MatrixSpec& b, std::int64_t tokens);

@@ -92,8 +92,10 @@ constexpr int scheme_index(std::string_view name) {
 /// The main loops: for any GPU, for any with tensor cores, and for Hopper.
 enum class Loop : std::uint8_t { plain, mma, tma };
 
-/// The heights of activation tile that kernels are compiled for.
-inline constexpr std::array<int, 5> kTokenTiles = {8, 16, 32, 64, 128};
+/// The heights of activation tile that kernels are compiled for. The last multiplies in fp8, where
+/// a lower one would leave no time to decode.
+inline constexpr int kFp8Tokens = 256;
+inline constexpr std::array<int, 6> kTokenTiles = {8, 16, 32, 64, 128, kFp8Tokens};
 
 /// Kernels are rationed, and the general schemes get fewer.
 constexpr bool has_kernel(Loop loop, const Scheme& scheme, int tokens) {

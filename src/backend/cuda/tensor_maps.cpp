@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 
@@ -54,22 +55,22 @@ TensorMaps tensor_maps(const Arguments& args, int tile_bytes) {
   const Activations& a = args.a;
   const Weights& b = args.b;
   const Tiling& tiling = args.tiling;
-  const int panels = tiling.row_teams * KernelShape{Loop::tma, tiling.tokens}.team_panels();
-  constexpr int kSwizzleBytes = 2 * kSwizzleCols;
-  const auto activations = [&](int cols, int chunks, int box_chunks) {
+  const KernelShape kernel{Loop::tma, tiling.tokens};
+  const int panels = tiling.row_teams * kernel.team_panels();
+  const auto activations = [&](std::int64_t bytes, std::int64_t lines, int box_lines) {
     return encode({a.data,
                    CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                   {cols, a.tokens, chunks},
-                   {2 * a.stride, kSwizzleBytes},
-                   {kSwizzleCols, tiling.stage_tokens, box_chunks},
+                   {bytes / 2, a.tokens, lines},
+                   {a.pitch, kLineBytes},
+                   {kLineBytes / 2, tiling.stage_tokens, box_lines},
                    CU_TENSOR_MAP_SWIZZLE_128B});
   };
   // A box is at most 256 elements long, so weights go as 8-byte elements, and tiles as halves.
   const int half_tile = tile_bytes / 2;
   return {
-      activations(kSwizzleCols, std::max(a.cols / kSwizzleCols, 1),
-                  tiling.k_teams * kTile.cols / kSwizzleCols),
-      a.cols % kSwizzleCols != 0 ? activations(a.cols, 1, 1) : TensorMap{},
+      activations(kLineBytes, std::max<std::int64_t>(a.row_bytes / kLineBytes, 1),
+                  tiling.k_teams * kernel.token_lines()),
+      a.row_bytes % kLineBytes != 0 ? activations(a.row_bytes, 1, 1) : TensorMap{},
       encode({b.codes,
               CU_TENSOR_MAP_DATA_TYPE_UINT64,
               {half_tile / 8, std::int64_t{2} * b.tiles, b.panels},

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "format/group_terms.hpp"
 #include "layout/packing.hpp"
@@ -37,7 +38,19 @@ double row_gain(const QuantizedMatrix& matrix, std::int64_t row) {
   return groups == 1 ? 1 / largest : std::ldexp(1.0, -std::ilogb(largest));
 }
 
+bool has_nonfinite_code(const QuantizedMatrix& matrix, std::int64_t row) {
+  const Code code = matrix.format().code;
+  if (code != Code::e4m3 && code != Code::e5m2) return false;
+  std::uint8_t largest = 0;
+  for (const std::uint8_t byte : Grid(matrix.planes().codes, matrix.rows()).row(row)) {
+    largest = std::max<std::uint8_t>(largest, byte & 0x7F);
+  }
+  return largest >= (code == Code::e4m3 ? 0x7F : 0x7C);
+}
+
 RowRange row_range(const QuantizedMatrix& matrix, std::int64_t row, double bound) {
+  // The decoders would read such a code as a number.
+  if (has_nonfinite_code(matrix, row)) return {1, std::numeric_limits<float>::quiet_NaN()};
   const auto gain = static_cast<float>(row_gain(matrix, row));
   double factor = bound / gain;
   if (matrix.spec().row_factor == RowFactor::multiplies) factor *= matrix.planes().row_factors[row];

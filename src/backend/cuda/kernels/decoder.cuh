@@ -4,6 +4,7 @@
 // moved to where a 16-bit float reads them as its value times a power of two. That power goes into
 // the scale, and comes out of the sums again at the end.
 
+#include <algorithm>
 #include <cstdint>
 
 #include "backend/cuda/kernels/records.cuh"
@@ -12,7 +13,7 @@
 namespace nybble::cuda {
 
 /// How codes of a scheme are read as floats of a type.
-template <Scheme kScheme, DType kType>
+template <Scheme kScheme, DType kType, bool kForFp8>
 struct Reading {
   static constexpr bool kInteger = kScheme.code == Code::integer;
   static constexpr bool kTable = kScheme.code == Code::table;
@@ -42,7 +43,11 @@ struct Reading {
 
   /// log2 of (the operand) / (the weight, after its row's gain). For f16 it is as large as cannot
   /// overflow, which leaves small weights the most room. For bf16 it keeps operands near 1.
+  /// Operands that go on to fp8 stay below 2^8.
   static constexpr int weight_exponent() {
+    if (kForFp8 && kTable) return 7;
+    if (kForFp8 && kInteger) return 6 - kScheme.bits;
+    if (kForFp8) return std::min(5 - fields_of(kScheme.code).bias(), 14 + code_exponent(false));
     if (kTable) return kBf16 ? 0 : 14;
     if (kInteger) return kBf16 ? -7 : 13 - kScheme.bits;
     if (kBf16) return -fields_of(kScheme.code).bias();
@@ -65,9 +70,9 @@ NYBBLE_DEVICE void fill_pair_table(const Weights& b, std::byte* table, int threa
 }
 
 /// Decodes one strip of 16 rows, tile by tile, for a warp.
-template <Scheme kScheme, DType kType>
+template <Scheme kScheme, DType kType, bool kForFp8 = false>
 class StripDecoder {
-  using Read = Reading<kScheme, kType>;
+  using Read = Reading<kScheme, kType, kForFp8>;
   using Floats = Pair<kType>;
 
  public:

@@ -40,8 +40,7 @@ class Exchange {
   }
 
   /// Called by each of the block's consumer warps.
-  NYBBLE_DEVICE void receive_and_write(const Arguments& args, const Writer& writer, int warp,
-                                       int warps) const {
+  NYBBLE_DEVICE void receive_and_write(const Writer& writer, int warp, int warps) const {
     const int strips = item_.teams().size * kShape.team_strips();
     const int units = ((strips + tiling_.splits - 1 - cluster_rank()) >> split_bits_) * kOctets;
     __syncwarp();

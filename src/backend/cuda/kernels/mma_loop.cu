@@ -107,15 +107,15 @@ class Warp {
 
     // Half a warp takes one token.
     const Activations& a = args_.a;
-    const int col = (tile * kTile.cols) + (lane_index() % 16 * 8);
-    const int bytes = max(min((a.cols - col) * 2, 16), 0);
+    const int at = (tile * kTile.cols * 2) + (lane_index() % 16 * 16);
+    const int bytes =
+        static_cast<int>(max(min(a.row_bytes - at, std::int64_t{16}), std::int64_t{0}));
     const int first = (2 * row_team_) + (lane_index() / 16);
-    const auto* from = static_cast<const std::uint16_t*>(a.data) +
-                       ((first_token_ + first) * a.stride) + (bytes > 0 ? col : 0);
+    const std::byte* from = a.data + ((first_token_ + first) * a.pitch) + (bytes > 0 ? at : 0);
 #pragma unroll(kOctets > 2 ? 4 : 1)
     for (int token = first; token < tokens_; token += 2 * tiling_.row_teams) {
       copy_up_to_16_async(stage + (token * kMmaTokenBytes) + (lane_index() % 16 * 16), from, bytes);
-      from += 2 * tiling_.row_teams * a.stride;
+      from += 2 * tiling_.row_teams * a.pitch;
     }
   }
 

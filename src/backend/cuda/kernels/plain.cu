@@ -1,4 +1,4 @@
-// The kernel that takes any problem on any GPU, in f32, and the small kernels around the loops.
+// The kernel that takes any problem on any GPU, in f32.
 
 #include <cmath>
 
@@ -22,10 +22,21 @@ NYBBLE_DEVICE float value_of(const Weights& b, int code) {
   return __half2float(__ushort_as_half(magnitude)) * (code >= kSign ? -kToValue : kToValue);
 }
 
+template <Scheme kScheme>
+NYBBLE_DEVICE void prefetch_tile(const Weights& b, int strip, int tile) {
+  constexpr int kStripBytes = kScheme.map().tile_bytes() / kTileStrips;
+  if (tile >= b.tiles) return;
+  const std::int64_t panel = strip / kTileStrips;
+  const std::int64_t index = (((panel * b.tiles) + tile) * kTileStrips) + (strip % kTileStrips);
+  prefetch_line(b.codes + (index * kStripBytes) + (lane_index() * kStripBytes / kLanes));
+  prefetch_line(b.records + (panel * b.panel_record_bytes) + b.window_at(tile) +
+                (lane_index() * 8));
+}
+
 /// Adds a lane's share of one tile of a strip to sums[token], for its two rows.
 template <Scheme kScheme>
 NYBBLE_DEVICE void multiply_tile(const Arguments& args, const float* values, int strip, int tile,
-                                 float2 gain, const float* activations, int tokens,
+                                 float2 gain, const std::byte* activations, int tokens,
                                  float2 (&sums)[kPlainTokens]) {
   constexpr FragmentMap kMap = kScheme.map();
   constexpr int kTileBytes = kMap.tile_bytes();
@@ -57,13 +68,14 @@ NYBBLE_DEVICE void multiply_tile(const Arguments& args, const float* values, int
         w[kSlot] = kSlot / 2 % 2 == 0 ? fmaf(value - offsets.zero.x, scale.x, offsets.bias.x)
                                       : fmaf(value - offsets.zero.y, scale.y, offsets.bias.y);
       });
-      const float* x =
-          activations + (tile * kTile.cols) + (step * kStepCols) + (lane_index() % 4 * 2);
+      const std::byte* x =
+          activations +
+          (sizeof(float) * ((tile * kTile.cols) + (step * kStepCols) + (lane_index() % 4 * 2)));
 #pragma unroll
       for (int token = 0; token < kPlainTokens; ++token) {
         if (token >= tokens) break;
-        const float2 low = *reinterpret_cast<const float2*>(x + (token * args.a.stride));
-        const float2 high = *reinterpret_cast<const float2*>(x + (token * args.a.stride) + 8);
+        const auto low = read<float2>(x + (token * args.a.pitch));
+        const auto high = read<float2>(x + (token * args.a.pitch) + (8 * sizeof(float)));
         float2& sum = sums[token];
         sum.x = fmaf(w[5], high.y, fmaf(w[4], high.x, fmaf(w[1], low.y, fmaf(w[0], low.x, sum.x))));
         sum.y = fmaf(w[7], high.y, fmaf(w[6], high.x, fmaf(w[3], low.y, fmaf(w[2], low.x, sum.y))));
@@ -92,9 +104,13 @@ __global__ __launch_bounds__(kPlainWarps* kLanes) void plain_kernel(
   for (int first = static_cast<int>(blockIdx.y) * kPlainTokens; first < writer.tokens();
        first += static_cast<int>(gridDim.y) * kPlainTokens) {
     __syncthreads();
-    const float* activations = static_cast<const float*>(args.a.data) + (first * args.a.stride);
+    const std::byte* activations = args.a.data + (first * args.a.pitch);
     float2 sums[kPlainTokens] = {};
     for (int tile = warp; tile < args.b.tiles; tile += kPlainWarps) {
+      // A warp has too few loads in flight to hide memory's latency by itself.
+      constexpr int kAhead = 3;
+      for (int i = tile == warp ? 1 : kAhead; i <= kAhead; ++i)
+        prefetch_tile<kScheme>(args.b, strip, tile + (i * kPlainWarps));
       multiply_tile<kScheme>(args, values, strip, tile, range.gain, activations,
                              writer.tokens() - first, sums);
     }
@@ -119,39 +135,6 @@ __global__ __launch_bounds__(kPlainWarps* kLanes) void plain_kernel(
   }
 }
 
-/// Gathers, converts and pads A. A block's threads take neighbouring columns.
-__global__ __launch_bounds__(kElementwiseThreads) void staging_kernel(
-    const __grid_constant__ Staging args) {
-  release_next_kernel();
-  await_previous_kernel();
-  const int col = (static_cast<int>(blockIdx.x) * kElementwiseThreads) + thread_index();
-  if (col >= args.to.cols) return;
-  int source = col < args.stored_cols ? col : -1;
-  if (args.permutation != nullptr && source >= 0) source = args.permutation[col];
-#pragma unroll 4
-  for (std::int64_t token = blockIdx.y; token < args.to.rows; token += gridDim.y) {
-    const float value = source >= 0 ? load_element(args.from.data, args.from.dtype,
-                                                   (token * args.from.stride) + source)
-                                    : 0;
-    store_element(args.to.data, args.to.dtype, (token * args.to.stride) + col, value);
-  }
-}
-
-/// Adds up what the mma loop's splits left in the workspace, and writes D.
-__global__ __launch_bounds__(kElementwiseThreads) void reduction_kernel(
-    const __grid_constant__ Arguments args) {
-  release_next_kernel();
-  await_previous_kernel();
-  const int strip =
-      static_cast<int>((blockIdx.x * kElementwiseThreads / kLanes) + (threadIdx.x / kLanes));
-  if (strip * kStripRows >= args.out.rows) return;
-  const int octet = static_cast<int>(blockIdx.y);
-  const Writer writer(args.out);
-  float4 total[1];
-  add_up(split_sums(args, strip, octet), args.tiling.splits, total);
-  writer.write_units(writer.target(8 * octet, strip), total);
-}
-
 template <std::size_t kIndex = 0>
 const void* find_plain_kernel(std::size_t scheme) {
   constexpr Scheme kScheme = kSchemes[kIndex].scheme;
@@ -165,7 +148,5 @@ const void* find_plain_kernel(std::size_t scheme) {
 }  // namespace
 
 const void* plain_entry(int scheme) { return find_plain_kernel(scheme); }
-const void* staging_entry() { return reinterpret_cast<const void*>(&staging_kernel); }
-const void* reduction_entry() { return reinterpret_cast<const void*>(&reduction_kernel); }
 
 }  // namespace nybble::cuda

@@ -3,6 +3,8 @@
 // team is a warp on mma.sync. Beyond, it is a warpgroup on wgmma, whose flexible dimension the
 // tokens are, and which reads them straight from the stage.
 //
+// In `fast` precision the highest tile takes fp8 activations, and narrows the weights to match.
+//
 // With few tiles of D, the blocks of a cluster split K and add up their sums through shared memory.
 // With many, each block takes tile after tile, and the producer runs ahead into the next.
 
@@ -17,7 +19,6 @@ namespace {
 
 constexpr int kReadyBarrier = 1;
 constexpr int kConsumerBarrier = 2;
-constexpr int kSwizzleBytes = kSwizzleCols * 2;
 
 /// Queues a strip's wgmmas for one tile in batches, decoding each while the one before it runs.
 /// `on_earlier_done` is called once all wgmmas of earlier tiles have finished.
@@ -25,23 +26,32 @@ template <DType kType, class Decoder, int kSums, class Callback>
 NYBBLE_DEVICE void multiply_with_wgmma(Decoder& decoder, const std::byte* codes, int strip,
                                        std::uint64_t activations, float (&sums)[kSums],
                                        Callback on_earlier_done) {
-  constexpr int kTokens = 2 * kSums;
-  constexpr int kBatch = kTokens == 32 ? 2 : 4;
-  // The highest tile has registers for one batch only; other teams fill the gap.
-  constexpr int kPending = kTokens == 128 ? 0 : 1;
+  constexpr KernelShape kShape{Loop::tma, 2 * kSums};
+  constexpr int kBatch = kShape.tokens == 32 ? 2 : 4;  // In steps.
+  constexpr int kSteps = kShape.uses_fp8() ? 2 : 1;  // Of one wgmma, which reads 32 bytes a token.
+  // With 128 tokens there are registers for one batch only; other teams fill the gap.
+  constexpr int kPending = kShape.tokens == 128 ? 0 : 1;
   const typename Decoder::Codes runs[] = {{codes, strip, 0}, {codes, strip, 1}};
   unrolled<kTileSteps / kBatch>([&](auto batch) {
     constexpr int kFirst = decltype(batch)::value * kBatch;
-    constexpr int kRun = kFirst / kRunSteps;
-    Fragment weights[kBatch];
-    unrolled<kBatch>([&](auto i) {
-      weights[i] = decoder.template fragment<kFirst + decltype(i)::value>(runs[kRun]);
+    const auto& run = runs[kFirst / kRunSteps];
+    Fragment weights[kBatch / kSteps];
+    unrolled<kBatch / kSteps>([&](auto i) {
+      constexpr int kStep = kFirst + (decltype(i)::value * kSteps);
+      weights[i] = decoder.template fragment<kStep>(run);
+      if constexpr (kSteps == 2)
+        weights[i] = narrow_to_fp8(weights[i], decoder.template fragment<kStep + 1>(run));
     });
     wgmma_begin();
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int at = (kRun * kTokens * kSwizzleBytes) + ((kFirst + i) % kRunSteps * kStepCols * 2);
-      wgmma<kType>(sums, weights[i], activations + (at / 16));
+    for (int i = 0; i < kBatch / kSteps; ++i) {
+      const int byte = ((kFirst / kSteps) + i) * 32;
+      const int at = (byte / kLineBytes * kShape.tokens * kLineBytes) + (byte % kLineBytes);
+      if constexpr (kSteps == 2) {
+        wgmma_fp8(sums, weights[i], activations + (at / 16));
+      } else {
+        wgmma<kType>(sums, weights[i], activations + (at / 16));
+      }
     }
     wgmma_commit();
     if constexpr (kFirst == 0 && kPending == 0) on_earlier_done();
@@ -53,7 +63,7 @@ NYBBLE_DEVICE void multiply_with_wgmma(Decoder& decoder, const std::byte* codes,
 /// A consumer warp.
 template <Scheme kScheme, DType kType, KernelShape kShape>
 class Consumer {
-  using Decoder = StripDecoder<kScheme, kType>;
+  using Decoder = StripDecoder<kScheme, kType, kShape.uses_fp8()>;
   static constexpr int kStrips = kShape.warp_strips();
   static constexpr int kOctets = kShape.tokens / 8;
   static constexpr int kTileBytes = kScheme.map().tile_bytes();
@@ -92,6 +102,7 @@ class Consumer {
         decoders[i] = Decoder(args_.b, row_of(item, i), pair_table_);
       Sums sums = {};
       multiply(item, decoders, sums);
+      if constexpr (kShape.uses_fp8()) scale_tokens(item, sums[0]);
       if (!tiling_.direct) {
         exchange(item, decoders, sums);
         break;
@@ -143,7 +154,7 @@ class Consumer {
       if constexpr (kShape.uses_wgmma()) {
         decoders[0].begin_tile(window, first + k_team_);
         const std::uint32_t activations =
-            shared_address(stage) + (k_team_ * kShape.tokens * kTile.cols * 2);
+            shared_address(stage) + (k_team_ * kShape.tokens * kShape.token_lines() * kLineBytes);
         multiply_with_wgmma<kType>(decoders[0], stage + codes_at, strip_ % kTileStrips,
                                    describe_activations(activations), sums[0], release_held);
         held = cursor_.drained();
@@ -169,13 +180,24 @@ class Consumer {
     }
   }
 
+  NYBBLE_DEVICE void scale_tokens(const Item& item, float (&sums)[kShape.tokens / 2]) const {
+    const auto* scales =
+        reinterpret_cast<const float2*>(args_.a.scales + item.first_token()) + (lane_index() % 4);
+#pragma unroll
+    for (int i = 0; i < kShape.tokens / 2; i += 2) {
+      const float2 pair = scales[i / 4 * 4];
+      sums[i] *= pair.x;
+      sums[i + 1] *= pair.y;
+    }
+  }
+
   /// The lane's place in a stage's activations, which are [chunk of 64 columns][token], with the
   /// 16-byte pieces of each line permuted by the line's number.
   [[nodiscard]] NYBBLE_DEVICE int swizzled(int octet, int step) const {
     const int token = min((8 * octet) + (lane_index() % 8), tiling_.stage_tokens - 1);
     const int line = (((k_team_ * kStripRuns) + (step / kRunSteps)) * tiling_.stage_tokens) + token;
     const int piece = (step % kRunSteps * 2) + (lane_index() / 8);
-    return (line * kSwizzleBytes) + ((piece ^ (line & 7)) * 16);
+    return (line * kLineBytes) + ((piece ^ (line & 7)) * 16);
   }
 
   NYBBLE_DEVICE void write_directly(const Item& item, const Decoders& decoders,
@@ -187,7 +209,7 @@ class Consumer {
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
         writer.write_simple_unit(
-            kType, target, 8 * octet,
+            kShape.uses_fp8() ? args_.out.d.dtype : kType, target, 8 * octet,
             unit_of(sums[i], octet, Decoder::kSumScale, decoders[i].factors()));
       }
     }
@@ -209,7 +231,7 @@ class Consumer {
       for (int i = 0; i < kStrips; ++i)
         exchange.send(k_team_, strip_ + i, sums[i], Decoder::kSumScale, decoders[i].factors());
     }
-    exchange.receive_and_write(args_, Writer(args_.out), warp_, warps());
+    exchange.receive_and_write(Writer(args_.out), warp_, warps());
   }
 
   const Arguments& args_;
@@ -238,7 +260,7 @@ __global__ __launch_bounds__(
   const int warp = warp_index();
 
   if (warp < consumers) {
-    if constexpr (kTradesRegisters) grow_registers<112>();
+    if constexpr (kTradesRegisters) grow_registers<kShape.uses_fp8() ? 232 : 112>();
     Consumer<kScheme, kType, kShape>(args, shared, Cursor(barriers), warp).run();
   } else {
     if constexpr (kTradesRegisters) shrink_registers<32>();

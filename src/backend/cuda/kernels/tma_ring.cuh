@@ -82,11 +82,9 @@ NYBBLE_DEVICE void produce(const Arguments& args, const TensorMaps& maps, std::u
   const Range depth = tiling.depths[cluster_rank()];
   const int bytes =
       tiling.windows_at + (tiling.row_teams * kShape.team_panels() * tiling.window_bytes);
-  const int chunk_bytes = tiling.stage_tokens * kSwizzleCols * 2;
-  const int chunks = tiling.k_teams * (kTile.cols / kSwizzleCols);
-  // The stage in which A's rows end, unless that is at the end of a chunk.
-  const bool ragged = args.a.cols % kSwizzleCols != 0;
-  const int last_chunk = args.a.cols / kSwizzleCols;
+  const int lines = tiling.k_teams * kShape.token_lines();
+  const bool ragged = args.a.row_bytes % kLineBytes != 0;
+  const int whole_lines = static_cast<int>(args.a.row_bytes / kLineBytes);
   const std::uint64_t reused = cache_policy(false);
   const std::uint64_t weights = cache_policy(tiling.token_tiles == 1);
   const auto window_at = [&](int tile) { return static_cast<int>(args.b.window_at(tile) / 8); };
@@ -109,7 +107,7 @@ NYBBLE_DEVICE void produce(const Arguments& args, const TensorMaps& maps, std::u
 #pragma unroll 1
     for (int i = 0; i < depth.size; ++i) {
       const int tile = (depth.begin + i) * tiling.k_teams;
-      const int chunk = tile * (kTile.cols / kSwizzleCols);
+      const int line = tile * kShape.token_lines();
       const int window = window_at(tile);
       const std::uint32_t stage = ring + (cursor.stage() * tiling.stage_bytes);
       const Barrier filled = cursor.filled();
@@ -117,13 +115,13 @@ NYBBLE_DEVICE void produce(const Arguments& args, const TensorMaps& maps, std::u
       filled.arrive_expecting(bytes);
       copy_box(stage + tiling.codes_at, maps.codes, 0, 2 * tile, panel, filled, weights);
       copy_box(stage + tiling.windows_at, maps.records, window, 0, panel, filled, weights);
-      if (!ragged || chunk + chunks <= last_chunk) {
-        copy_box(stage, maps.activations, 0, item.first_token(), chunk, filled, reused);
+      if (!ragged || line + lines <= whole_lines) {
+        copy_box(stage, maps.activations, 0, item.first_token(), line, filled, reused);
       } else {
 #pragma unroll 1
-        for (int j = 0; j < chunks; ++j) {
-          copy_box(stage + (j * chunk_bytes), maps.last_activations, (chunk + j) * kSwizzleCols,
-                   item.first_token(), 0, filled, reused);
+        for (int j = 0; j < lines; ++j) {
+          copy_box(stage + (j * tiling.stage_tokens * kLineBytes), maps.last_activations,
+                   (line + j) * (kLineBytes / 2), item.first_token(), 0, filled, reused);
         }
       }
       if (i == release_at) release_next_kernel();
