@@ -18,7 +18,7 @@ namespace nybble {
 std::shared_ptr<void> os::allocate(std::size_t size) {
   // No sample is large, so nothing that is read from one may be.
   if (size > (std::size_t{8} << 20)) throw std::length_error("a large allocation");
-  return std::make_shared<std::byte[]>(size);
+  return std::shared_ptr<std::byte[]>(new std::byte[size]());
 }
 
 os::Mapping os::map_file(const std::filesystem::path& path) {
