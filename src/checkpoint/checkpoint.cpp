@@ -33,6 +33,10 @@ Tensor part_for(const Tensor& tensor, std::optional<std::int64_t> expert) {
 }  // namespace
 
 struct Checkpoint::Contents {
+  // Not an aggregate: GCC 11 leaks an aggregate's earlier members when a later one throws.
+  explicit Contents(const std::filesystem::path& source)
+      : path(source.string()), model(ModelFiles::open(source)) {}
+
   std::string path;
   ModelFiles model;
   std::vector<Layer> layers = layers_of(model);
@@ -58,7 +62,7 @@ struct Checkpoint::Contents {
 };
 
 Checkpoint::Checkpoint(const std::filesystem::path& path) {
-  auto contents = std::make_shared<Contents>(Contents{path.string(), ModelFiles::open(path)});
+  auto contents = std::make_shared<Contents>(path);
   for (const Layer& layer : contents->layers) {
     contents->index[layer.info.name] = contents->infos.size();
     contents->infos.push_back(layer.info);

@@ -48,7 +48,9 @@ void add_tensors(ModelFiles& model, std::vector<StoredTensor> tensors) {
 
 /// Returns how many files a GGUF file says that its model has.
 int add_file(ModelFiles& model, const fs::path& path) {
-  const auto bytes = model.files.emplace_back(MappedFile{path, os::map_file(path)}).mapping.bytes;
+  const os::Mapping mapping = os::map_file(path);
+  model.files.push_back({path, mapping});
+  const auto bytes = mapping.bytes;
   return within(path.string(), [&] {
     const std::string_view text = as_text(bytes);
     expect(!text.starts_with("version https://git-lfs"),
