@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cassert>
 #include <cstring>
+#include <type_traits>
 #include <vector>
 
 #include "format/code_stream.hpp"
@@ -51,16 +52,6 @@ struct Packer {
     }
     order.pack(codes, buffer.subspan(position, layout.tile_bytes), scratch);
   }
-  /// Moves a whole panel at once, or returns false.
-  [[nodiscard]] bool panel(const PackedLayout& layout, const TileOrder& order,
-                           std::span<const std::uint8_t> codes, std::int64_t panel) const {
-    if (!order.has_row_runs()) return false;
-    const Grid first = tile_streams(layout, codes, panel, 0);
-    const std::int64_t stride = layout.spec.code_stride();
-    order.pack_rows({&first(0, 0), first.rows(), stride, stride},
-                    buffer.subspan(layout.tile_at(panel, 0), layout.tiles * layout.tile_bytes));
-    return true;
-  }
 };
 
 struct Unpacker {
@@ -85,6 +76,26 @@ struct Unpacker {
     }
   }
 };
+
+template <class Mover, class Byte>
+void move_codes(const Mover& mover, const PackedLayout& layout, const TileOrder& order,
+                std::span<Byte> plane, std::int64_t panel, std::span<std::uint8_t> codes,
+                TileOrder::Scratch& scratch) {
+  if constexpr (std::is_same_v<Mover, Packer>) {
+    if (order.has_row_runs()) {
+      const Grid first = tile_streams(layout, plane, panel, 0);
+      const std::int64_t stride = layout.spec.code_stride();
+      order.pack_rows(
+          {&first(0, 0), first.rows(), stride, stride},
+          mover.buffer.subspan(layout.tile_at(panel, 0), layout.tiles * layout.tile_bytes));
+      return;
+    }
+  }
+  for (std::int64_t tile = 0; tile < layout.tiles; ++tile) {
+    mover.tile(layout, order, tile_streams(layout, plane, panel, tile), layout.tile_at(panel, tile),
+               codes, scratch);
+  }
+}
 
 /// Moves each `size`-byte element of a canonical row to or from `position_of(its index)`.
 template <class Mover, class Byte, class Position>
@@ -141,13 +152,7 @@ void move_matrix(const Mover& mover, const PackedLayout& layout, const TileOrder
     TileOrder::Scratch scratch = order.scratch();
     std::vector<std::uint8_t> codes(scratch.slots.size());
     for (std::int64_t panel = begin; panel < end; ++panel) {
-      bool done = false;
-      if constexpr (std::is_same_v<Mover, Packer>)
-        done = mover.panel(layout, order, planes.codes, panel);
-      for (std::int64_t tile = 0; !done && tile < layout.tiles; ++tile) {
-        mover.tile(layout, order, tile_streams(layout, planes.codes, panel, tile),
-                   layout.tile_at(panel, tile), codes, scratch);
-      }
+      move_codes(mover, layout, order, planes.codes, panel, codes, scratch);
       mover.clear(layout.records_at(panel), layout.panel_record_bytes);
       const std::int64_t last = std::min((panel + 1) * layout.tile.rows, layout.spec.rows);
       for (std::int64_t row = panel * layout.tile.rows; row < last; ++row) {

@@ -12,7 +12,7 @@
 namespace nybble::cpu {
 namespace {
 
-/// Their sums and one slab of the rows stay in L2.
+/// The sums of this many strips, and one slab of the rows, stay in L2.
 constexpr int kMaxBlockStrips = 4;
 
 /// How a loop divides its scratch memory: prepared rows, then each worker's sums.
@@ -132,6 +132,7 @@ class Pass {
       std::fill_n(sums_of(strip), round_up(rows.size(), loop_.tile_rows) * strip_cols_, 0.0F);
     }
 
+    // Each strip prefetches its share of the rows' next slab.
     const std::size_t share =
         blocking_.rows_stay_cached ? 0 : rows.size() * loop_.row_bytes / strips.size();
 
@@ -143,8 +144,10 @@ class Pass {
         Place next = {strip + 1, index};
         if (next.strip == strips.end) next = {strips.begin, index + 1};
         if (next.slab == layout_.slabs) {
-          // Claimed one slab early, so that the stream of weights never pauses.
-          next_block = claim();
+          // Claimed one slab early, so that the stream of weights never pauses. But the last few
+          // blocks are left to whoever is free first.
+          if (units_ - claimed_.load(std::memory_order_relaxed) >= blocking_.workers)
+            next_block = claim();
           next = {next_block.strips.begin, 0};
         }
         loop_.multiply(
@@ -160,7 +163,7 @@ class Pass {
                 rows_.begin + rows.begin + row, strip);
       }
     }
-    return next_block;
+    return next_block.strips.size() != 0 ? next_block : claim();
   }
 
   struct Place {
