@@ -79,6 +79,15 @@ TEST(Shapes, DepthsTooShortToFillAPipeline) {
   }
 }
 
+// With few outputs, each must be right on its own, also where its weight's offset nearly cancels.
+TEST(Shapes, ASingleColumnWithOffsets) {
+  for (const char* format : {"q4_1", "q5_k"}) {
+    for (std::uint64_t seed = 0; seed < 16; ++seed) {
+      EXPECT_TRUE(passes({.family = {format}, .n = 250, .seed = seed}));
+    }
+  }
+}
+
 TEST(Shapes, SeveralTilesEveryWay) {
   expect_all_pass(sweep({.n = 270, .k = 1100}, {4}));
   expect_all_pass(sweep_families({.n = 260, .k = 576}, {140}));

@@ -13,6 +13,12 @@ bool has_integer_values(const Format& format) {
   return format.code == Code::integer || format.code == Code::iq4 || format.code == Code::e2m1;
 }
 
+/// `few_rows` sums the codes' and the offsets' shares apart. With very few columns, every weight of
+/// a row may be far smaller than either, and the rounding of the two sums then swamps it.
+bool offsets_may_cancel(const MatrixSpec& b) {
+  return b.cols < 16 && b.format.offset != Offset::none && b.format.offset != Offset::zero_point;
+}
+
 Choice by_rows(const Loops& loops, bool few, std::string_view arithmetic) {
   if (few) return {&loops.few_rows, "few_rows", arithmetic};
   return {&loops.many_rows, "many_rows", arithmetic};
@@ -35,7 +41,8 @@ Choice choose_loop(const Path& path, const Problem& problem, const Options& opti
   }
   // The float loops apply scales in different places, so a row's bits depend on the loop.
   const Loops& loops = path.floats->loops;
-  const bool few = rows <= loops.most_few_rows || options.batch_invariant;
+  const bool few = (rows <= loops.most_few_rows || options.batch_invariant) &&
+                   !offsets_may_cancel(problem.b->spec());
   return may_use_bf16 && !few ? bf16 : by_rows(loops, few, "f32");
 }
 
