@@ -80,10 +80,10 @@ set_up_python() {
 }
 
 set_up_cuda() {
-  ! at_least 12.0 "${CUDACXX:-nvcc}" --version || return 0
+  ! at_least 12.4 "${CUDACXX:-nvcc}" --version || return 0
   if has nvidia-smi && ! at_least 580.0 nvidia-smi --query-gpu=driver_version --format=csv; then
     die "there is a GPU but no CUDA toolkit, and the one that can be installed here needs driver" \
-      "580 or later. Update the driver, or install CUDA 12, or build without: make CUDA=OFF"
+      "580 or later. Update the driver, or install CUDA 12.4, or build without: make CUDA=OFF"
   fi
   pip_install 'cuda-toolkit[cccl,crt,cublas,cudart,nvcc,nvtx,nvvm]==13.0.2'
   # NVIDIA's wheels lack the two names under which nvcc and CMake look for the runtime.
