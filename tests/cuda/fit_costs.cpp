@@ -73,6 +73,7 @@ Verdict judge(const Capabilities& gpu, const std::vector<Measured>& sweep, const
   const auto jobs = static_cast<double>(sweep.size());
   for (const auto& [job, times] : sweep) {
     std::vector<double> estimates;
+    estimates.reserve(times.size());
     for (const auto& [plan, us] : times) estimates.push_back(estimate_time(gpu, job, plan, costs));
     const auto chosen = std::ranges::min_element(estimates);
     const double best = std::ranges::min(times, {}, &std::pair<Plan, double>::second).second;

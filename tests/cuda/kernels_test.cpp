@@ -11,6 +11,7 @@
 
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/runtime.hpp"
+#include "support/grid.hpp"
 #include "support/product.hpp"
 
 namespace nybble::cuda {
@@ -28,9 +29,10 @@ void expect_candidates_right(const Case& test, std::size_t sample) {
   for_each_candidate(kGpu.capabilities(), job_of(product.problem(), product.options()),
                      [&](const Plan& plan) { plans.push_back(plan); });
   EXPECT_EQ(!plans.empty(), build_info().tuned_gpu_kernels) << test;
-  sample = std::min(sample, plans.size());
+  // Racecheck takes seconds for each.
+  sample = std::min({sample, plans.size(), std::stoul(test::setting("NYBBLE_TEST_PLANS", "1000"))});
   for (std::size_t i = 0; i < sample; ++i) {
-    const Plan& plan = plans[i * plans.size() / sample];
+    const Plan& plan = plans[((2 * i) + 1) * plans.size() / (2 * sample)];
     product.reset();
     kGpu.run(plan, product.problem(), product.options());
     EXPECT_TRUE(product.verify()) << "with " << plan.name() << " in "
@@ -112,6 +114,35 @@ TEST(Decoding, AWeightThatIsNotFiniteSpoilsItsColumnAlone) {
     for (std::size_t i = 0; i < d.size(); ++i)
       EXPECT_EQ(std::isnan(d[i]), i % 8 == 3) << format << ", output " << i;
   }
+}
+
+TEST(Decoding, TheScaleOfAGroupOfZerosCostsTheOthersNoPrecision) {
+  for (const DType type : {DType::f16, DType::bf16}) {
+    const Case test{
+        .family = {"mxfp8-e5m2-g128-f32"}, .m = 8, .n = 64, .k = 256, .a = type, .d = DType::f32};
+    Product product(
+        test, QuantizedMatrix(test.family.spec(test.n, test.k), [](const MutablePlanes& planes) {
+          for (std::size_t i = 0; i < planes.codes.size(); ++i)
+            planes.codes[i] = i % 256 < 128 ? 0 : 0x60 + (i % 23);
+          for (std::int64_t group = 0; group < 128; ++group)
+            store(planes.scales.data(), group, group % 2 == 0 ? 1.0F : 3e-7F);
+        }));
+    EXPECT_TRUE(product.run_and_verify());
+  }
+}
+
+TEST(Decoding, NestedScalesMakeNothingOfPadding) {
+  const Case test{.family = {"nf4-dq"}, .m = 8, .n = 64, .k = 192, .a = DType::f16};
+  Product product(
+      test, QuantizedMatrix(test.family.spec(test.n, test.k), [](const MutablePlanes& planes) {
+        std::ranges::fill(planes.codes, 0x4C);
+        std::ranges::fill(planes.code_table, 1.0F);
+        std::ranges::fill(planes.scales, 1);
+        planes.nested_table[0] = -1;
+        planes.nested_scales[0] = 5;
+        planes.nested_offset[0] = 0.02F;
+      }));
+  EXPECT_TRUE(product.run_and_verify());
 }
 
 class Streams : public testing::Test {

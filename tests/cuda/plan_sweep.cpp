@@ -129,22 +129,24 @@ class Sweep {
   Options options_;
 };
 
+void sweep_all(const std::vector<std::string>& words) {
+  require(words.size() == 6, "usage: plan_sweep FORMAT TYPE PRECISION M[,M...] NxK[,NxK...] SLACK");
+  const Precision precision = words[2] == "fast" ? Precision::fast : Precision::exact;
+  const auto batches = numbers_in(words[3]);
+  const auto sizes = numbers_in(words[4]);
+  std::cout << "format,type,n,k,m,plan,row_tiles,us,estimate\n";
+  for (std::size_t i = 0; i + 1 < sizes.size(); i += 2) {
+    const Sweep sweep({Format::parse(words[0]), sizes[i], sizes[i + 1]}, parse_dtype(words[1]),
+                      precision, std::ranges::max(batches));
+    for (const std::int64_t tokens : batches) sweep.run(tokens, std::stod(words[5]));
+  }
+}
+
 }  // namespace
 }  // namespace nybble::cuda
 
 int main(int argc, char** argv) try {
-  using namespace nybble;
-  require(argc == 7, "usage: plan_sweep FORMAT TYPE PRECISION M[,M...] NxK[,NxK...] SLACK");
-  const auto batches = cuda::numbers_in(argv[4]);
-  const auto sizes = cuda::numbers_in(argv[5]);
-  std::cout << "format,type,n,k,m,plan,row_tiles,us,estimate\n";
-  for (std::size_t i = 0; i + 1 < sizes.size(); i += 2) {
-    const cuda::Sweep sweep(
-        {Format::parse(argv[1]), sizes[i], sizes[i + 1]}, parse_dtype(argv[2]),
-        std::string_view(argv[3]) == "fast" ? Precision::fast : Precision::exact,
-        std::ranges::max(batches));
-    for (const std::int64_t tokens : batches) sweep.run(tokens, std::stod(argv[6]));
-  }
+  nybble::cuda::sweep_all({argv + 1, argv + argc});
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

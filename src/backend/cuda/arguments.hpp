@@ -190,7 +190,7 @@ inline constexpr int kPlainTokens = 4;
 inline constexpr int kPlainWarps = 8;
 inline constexpr int kElementwiseThreads = 256;
 inline constexpr int kMaxMmaStages = 6;
-inline constexpr int kMaxTmaStages = 12;
+inline constexpr int kMaxTmaStages = 8;
 inline constexpr int kMmaTokenBytes = (kTile.cols * 2) + 16;  ///< Padded against bank conflicts.
 inline constexpr int kLineBytes = 128;  ///< Of activations in the tma loop: what one swizzle spans.
 inline constexpr int kPairTableBytes = 256 * kLanes * 4;
@@ -230,8 +230,7 @@ struct KernelShape {
     if (uses_fp8()) return 12;
     const bool one_scale = scheme.scale_steps == kTileSteps;
     if (tokens == 8) return one_scale ? 32 : 24;
-    if (tokens == 16) return one_scale ? 24 : 20;
-    return tokens == 32 && one_scale ? 28 : 20;
+    return tokens <= 32 && one_scale ? 24 : 20;
   }
 };
 

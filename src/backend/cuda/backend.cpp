@@ -36,13 +36,18 @@ const Plan& remembered_choice(const Capabilities& gpu, const Job& job) {
     Job job;
     Plan plan;
   };
-  constexpr std::size_t kEntries = 32;
-  thread_local std::array<Entry, kEntries> entries;
-  thread_local std::size_t oldest = 0;
-  for (const Entry& entry : entries) {
+  struct Bucket {
+    std::array<Entry, 4> entries;
+    std::size_t oldest = 0;
+  };
+  thread_local std::array<Bucket, 31> buckets;
+  Bucket& bucket =
+      buckets[static_cast<std::size_t>(job.tokens + (3 * job.b.rows) + (5 * job.b.cols)) %
+              buckets.size()];
+  for (const Entry& entry : bucket.entries) {
     if (entry.gpu == &gpu && entry.job == job) return entry.plan;
   }
-  Entry& entry = entries[oldest++ % kEntries];
+  Entry& entry = bucket.entries[bucket.oldest++ % bucket.entries.size()];
   entry = {&gpu, job, choose(gpu, job)};
   return entry.plan;
 }
@@ -63,7 +68,13 @@ class CudaBackend final : public Backend {
     void* memory = nullptr;
     check(cudaMalloc(&memory, size),
           concat("allocating ", size, " bytes on the ", gpu_.model()).c_str());
-    return {memory, cudaFree};
+    return {memory, [index = gpu_.index()](void* block) {
+              try {
+                const CurrentDevice owner(index);
+                cudaFree(block);
+              } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down.
+              }
+            }};
   }
 
   void copy(void* to, const void* from, std::size_t size, const Context& context) const override {

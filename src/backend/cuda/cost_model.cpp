@@ -17,7 +17,8 @@ double decode_instructions(const Scheme& scheme) {
   double count = scheme.code == Code::integer || scheme.code == Code::table ? 100 : 130;
   if (scheme.code == Code::integer && scheme.offsets == kNoOffset) count = 72;
   if (!std::has_single_bit(static_cast<unsigned>(scheme.bits))) count += 60;
-  const double a_scale = scheme.has_fixed_records() ? 20 : (scheme.offsets == kAnyKind ? 110 : 50);
+  double a_scale = scheme.offsets == kAnyKind ? 110 : 50;
+  if (scheme.has_fixed_records()) a_scale = 20;
   return count + (scheme.scale_steps == 1 ? 2 * a_scale : a_scale);
 }
 

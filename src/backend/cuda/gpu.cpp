@@ -85,7 +85,7 @@ Gpu::Gpu(int index) : index_(index) {
   }
   if (capabilities_.architecture >= 80) capabilities_.schemes = built_schemes(capabilities_.loop);
   if (capabilities_.loop == Loop::tma) count_clusters();
-  scratch_pool_ = create_scratch_pool(index);
+  if (properties.memoryPoolsSupported != 0) scratch_pool_ = create_scratch_pool(index);
 }
 
 // A cluster lies within one group of multiprocessors, and those differ in size from chip to chip.

@@ -1,6 +1,7 @@
 // Runs a plan.
 
 #include <algorithm>
+#include <cassert>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -196,11 +197,14 @@ void Gpu::run(const Plan& plan, const Problem& problem, const Options& options) 
       plan.kernel().uses_fp8(), reduces ? partial_bytes(b.spec(), tokens, tiling.splits) : 0);
   std::unique_ptr<void, FreeInStreamOrder> borrowed(nullptr, {queue.stream});
   if (options.workspace.empty() && scratch.size() != 0) {
+    require(scratch_pool_ != nullptr, "this call needs a workspace, as the ", model_,
+            " has no memory pools");
     void* memory = nullptr;
     check(cudaMallocFromPoolAsync(&memory, scratch.size(), scratch_pool_, queue.stream),
           "allocating a workspace");
     borrowed.reset(memory);
   }
+  assert(borrowed || scratch.size() <= options.workspace.size());
   std::byte* workspace =
       borrowed ? static_cast<std::byte*>(borrowed.get()) : options.workspace.data();
 

@@ -187,7 +187,7 @@ class Planner {
       plan.shared_bytes = table_bytes() + tiling.barriers_at + kTmaBarrierBytes;
       return resident_blocks(gpu_, plan);
     };
-    for (const int stages : {2, 3, 4, 5, 6, 8}) {
+    for (const int stages : {2, 3, 4, 5, 6, kMaxTmaStages}) {
       tiling.stages = stages;
       // With memory of their own, a warp can send its sums as soon as it is done.
       const int wanted = std::clamp(place_sums(0), 1, 2);

@@ -2,6 +2,7 @@
 
 // The CUDA runtime's errors and current device.
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include "nybble/context.hpp"
@@ -20,22 +21,42 @@ inline cudaStream_t stream_of(const Context& context) {
   return static_cast<cudaStream_t>(context.stream);
 }
 
-/// Makes a device current, and leaves the caller's as it was.
+/// A function of the driver. It is taken through the runtime, so that the library loads without
+/// one.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
+#else
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), name);
+#endif
+  return reinterpret_cast<Function*>(function);
+}
+
+/// Makes a device current, and leaves the caller's context as it was. Going back by `cudaSetDevice`
+/// would create a context on GPU 0 for a thread that had none.
 class CurrentDevice {
  public:
-  explicit CurrentDevice(int index) : index_(index) {
-    check(cudaGetDevice(&previous_), "reading the current device");
+  explicit CurrentDevice(int index) {
+    static auto* const kGetContext = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+    int current = -1;
+    if (kGetContext(&previous_) == CUDA_SUCCESS && previous_ != nullptr)
+      check(cudaGetDevice(&current), "reading the current device");
+    if (current == index) return;
+    static auto* const kSetContext = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
     check(cudaSetDevice(index), "selecting the device");
+    restore_ = kSetContext;
   }
   CurrentDevice(const CurrentDevice&) = delete;
   CurrentDevice& operator=(const CurrentDevice&) = delete;
   ~CurrentDevice() {
-    if (previous_ != index_) cudaSetDevice(previous_);
+    if (restore_ != nullptr) restore_(previous_);
   }
 
  private:
-  int index_;
-  int previous_ = 0;
+  CUcontext previous_ = nullptr;
+  decltype(&cuCtxSetCurrent) restore_ = nullptr;
 };
 
 }  // namespace nybble::cuda

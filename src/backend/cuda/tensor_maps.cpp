@@ -21,28 +21,17 @@ struct Boxes {
 };
 
 TensorMap encode(const Boxes& boxes) {
-  // Taken through the runtime, so that the library loads where there is no driver.
-  static const auto encode_tiled = [] {
-    void* function = nullptr;
-#if CUDART_VERSION >= 12050
-    const auto status = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                                         cudaEnableDefault);
-#else
-    const auto status =
-        cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
-#endif
-    check(status, "looking up cuTensorMapEncodeTiled");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static auto* const kEncode =
+      driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   constexpr std::array<cuuint32_t, 3> kEveryElement = {1, 1, 1};
   CUtensorMap map;
   const CUresult status =
-      encode_tiled(&map, boxes.type, 3, const_cast<void*>(boxes.data),
-                   std::bit_cast<std::array<cuuint64_t, 3>>(boxes.extent).data(),
-                   std::bit_cast<std::array<cuuint64_t, 2>>(boxes.pitch).data(),
-                   std::bit_cast<std::array<cuuint32_t, 3>>(boxes.box).data(), kEveryElement.data(),
-                   CU_TENSOR_MAP_INTERLEAVE_NONE, boxes.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      kEncode(&map, boxes.type, 3, const_cast<void*>(boxes.data),
+              std::bit_cast<std::array<cuuint64_t, 3>>(boxes.extent).data(),
+              std::bit_cast<std::array<cuuint64_t, 2>>(boxes.pitch).data(),
+              std::bit_cast<std::array<cuuint32_t, 3>>(boxes.box).data(), kEveryElement.data(),
+              CU_TENSOR_MAP_INTERLEAVE_NONE, boxes.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail(ErrorKind::device_failure, "CUDA failed while describing a tensor: error ", status);
   }

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <vector>
 
+#include "format/element.hpp"
 #include "format/group_terms.hpp"
 #include "layout/packing.hpp"
 #include "support/grid.hpp"
@@ -23,40 +25,74 @@ double table_bound(std::span<const float> table) {
   return largest == 0 ? 1 : std::exp2(std::ceil(std::log2(largest)));
 }
 
-double row_gain(const QuantizedMatrix& matrix, std::int64_t row) {
-  const std::int64_t groups = matrix.spec().groups();
-  const double levels = 1 << matrix.format().bits;
-  double largest = 0;
-  for (std::int64_t group = 0; group < groups; ++group) {
-    const auto [scale, zero, bias] = group_terms(matrix, row, group);
-    const double size = std::max(std::fabs(scale), std::fabs(bias - (scale * zero)) / levels);
-    if (std::isfinite(size)) largest = std::max(largest, size);
-  }
-  largest = std::clamp(largest, 0x1p-126, 0x1p127);
-  // A power of two costs no bits. But a row's only scale is better divided out: rounding it would
-  // shift the whole row one way.
-  return groups == 1 ? 1 / largest : std::ldexp(1.0, -std::ilogb(largest));
-}
-
-bool has_nonfinite_code(const QuantizedMatrix& matrix, std::int64_t row) {
-  const Code code = matrix.format().code;
+bool has_nonfinite_code(std::span<const std::uint8_t> codes, Code code) {
   if (code != Code::e4m3 && code != Code::e5m2) return false;
   std::uint8_t largest = 0;
-  for (const std::uint8_t byte : Grid(matrix.planes().codes, matrix.rows()).row(row)) {
-    largest = std::max<std::uint8_t>(largest, byte & 0x7F);
-  }
-  return largest >= (code == Code::e4m3 ? 0x7F : 0x7C);
+  for (const std::uint8_t byte : codes) largest = std::max<std::uint8_t>(largest, byte & 0x7F);
+  return largest > minifloat_of(code)->largest_code();
 }
 
-RowRange row_range(const QuantizedMatrix& matrix, std::int64_t row, double bound) {
-  // The decoders would read such a code as a number.
-  if (has_nonfinite_code(matrix, row)) return {1, std::numeric_limits<float>::quiet_NaN()};
-  const auto gain = static_cast<float>(row_gain(matrix, row));
-  double factor = bound / gain;
-  if (matrix.spec().row_factor == RowFactor::multiplies) factor *= matrix.planes().row_factors[row];
-  if (matrix.spec().row_factor == RowFactor::divides) factor /= matrix.planes().row_factors[row];
-  return {gain, static_cast<float>(factor)};
-}
+/// Finds each row's `RowRange`.
+class RangeFinder {
+ public:
+  RangeFinder(const QuantizedMatrix& matrix, double table_bound)
+      : matrix_(matrix),
+        spec_(matrix.spec()),
+        values_(code_values(matrix)),
+        table_bound_(table_bound) {}
+
+  RowRange operator()(std::int64_t row) const {
+    const double largest = largest_scale(row);
+    // Decoders read every code and scale as a number, so a row with one that is not is marked here.
+    if (!std::isfinite(largest) || has_nonfinite_code(codes(row), spec_.format.code)) {
+      return {1, std::numeric_limits<float>::quiet_NaN()};
+    }
+    // A power of two costs no bits. But a row's only scale is better divided out: rounding it would
+    // shift the whole row one way.
+    const double unit = std::clamp(largest, 0x1p-126, 0x1p127);
+    const auto gain =
+        static_cast<float>(spec_.groups() == 1 ? 1 / unit : std::ldexp(1.0, -std::ilogb(unit)));
+    double factor = table_bound_ / gain;
+    if (spec_.row_factor == RowFactor::multiplies) factor *= matrix_.planes().row_factors[row];
+    if (spec_.row_factor == RowFactor::divides) factor /= matrix_.planes().row_factors[row];
+    return {gain, static_cast<float>(factor)};
+  }
+
+ private:
+  [[nodiscard]] std::span<const std::uint8_t> codes(std::int64_t row) const {
+    return Grid(matrix_.planes().codes, spec_.rows).row(row);
+  }
+
+  [[nodiscard]] bool is_zero(std::int64_t row, std::int64_t group, const GroupTerms& terms) const {
+    const std::int64_t end = std::min((group + 1) * spec_.group_cols(), spec_.stored_cols());
+    for (std::int64_t k = group * spec_.group_cols(); k < end; ++k) {
+      const double value = values_[read_field(codes(row), spec_.format.bits, k)];
+      if ((terms.scale * (value - terms.zero)) + terms.bias != 0) return false;
+    }
+    return true;
+  }
+
+  /// Groups of zeros are often given a scale of 1, far above the rest. They count only so far that
+  /// the gain cannot take their scale beyond f32.
+  [[nodiscard]] double largest_scale(std::int64_t row) const {
+    const double levels = 1 << spec_.format.bits;
+    double largest = 0;
+    for (std::int64_t group = 0; group < spec_.groups(); ++group) {
+      const GroupTerms terms = group_terms(matrix_, row, group);
+      const double offset = std::fabs(terms.bias - (terms.scale * terms.zero)) / levels;
+      if (!std::isfinite(offset)) return offset;
+      const double size = std::max(std::fabs(terms.scale), offset);
+      if (size > largest)
+        largest = is_zero(row, group, terms) ? std::max(largest, size * 0x1p-60) : size;
+    }
+    return largest;
+  }
+
+  const QuantizedMatrix& matrix_;
+  const MatrixSpec& spec_;
+  std::vector<float> values_;
+  double table_bound_;
+};
 
 }  // namespace
 
@@ -70,11 +106,11 @@ void write_image(const QuantizedMatrix& matrix, std::span<std::byte> image,
   for (std::int64_t i = 0; i < std::ssize(table); ++i) {
     store(&image[layout.unit_table], i, static_cast<float>(table[i] / bound));
   }
-  parallel_rows(context, layout.packed.padded_rows(), matrix.spec().groups(),
-                [&](std::int64_t row) {
-                  store(&image[layout.row_ranges], row,
-                        row < matrix.rows() ? row_range(matrix, row, bound) : RowRange{});
-                });
+  const RangeFinder range_of(matrix, bound);
+  parallel_rows(
+      context, layout.packed.padded_rows(), matrix.spec().groups(), [&](std::int64_t row) {
+        store(&image[layout.row_ranges], row, row < matrix.rows() ? range_of(row) : RowRange{});
+      });
 }
 
 QuantizedMatrix read_image(const MatrixSpec& spec, std::span<const std::byte> image,

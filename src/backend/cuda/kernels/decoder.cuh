@@ -135,7 +135,8 @@ class StripDecoder {
     constexpr float kEven = power_of_two(Read::weight_exponent() - Read::code_exponent(false));
     constexpr float kOdd = power_of_two(Read::weight_exponent() - Read::code_exponent(true));
     const float2 scale = record.scales() * range_.gain;
-    Terms terms{round_pair<kType>(scale * float2{kEven, kOdd})};
+    // A group of zeros has no say in the gain, and its scale must not turn them into NaN.
+    Terms terms{round_pair_finite<kType>(scale * float2{kEven, kOdd})};
     if constexpr (kBiased) {
       // Rounding S * q and a large B apart would lose their small sum. So subtract the code nearest
       // to a weight of zero, which is exact, and keep only the remainder in B.

@@ -43,19 +43,25 @@ class Exchange {
   NYBBLE_DEVICE void receive_and_write(const Writer& writer, int warp, int warps) const {
     const int strips = item_.teams().size * kShape.team_strips();
     const int units = ((strips + tiling_.splits - 1 - cluster_rank()) >> split_bits_) * kOctets;
-    __syncwarp();
-    if (lane_index() == 0)
-      summed_.arrive_expecting(warp == 0 ? units * (parts_ - tiling_.k_teams) * kUnitBytes : 0);
-#pragma unroll 1
-    for (int index = warp * kAtOnce; index < units; index += warps * kAtOnce) {
+    const auto target_of = [&](int index) {
       const int strip = (item_.teams().begin * kShape.team_strips()) +
                         (index / kOctets * tiling_.splits) + cluster_rank();
-      const Writer::Target target =
-          writer.target(item_.first_token() + (index % kOctets * 8), strip);
-      summed_.await(0);
+      return writer.target(item_.first_token() + (index % kOctets * 8), strip);
+    };
+    if (thread_index() == 0)
+      summed_.arrive_expecting(units * (parts_ - tiling_.k_teams) * kUnitBytes);
+    int index = warp * kAtOnce;
+    Writer::Target target = target_of(index);
+    sync_threads(kConsumerBarrier, warps * kLanes);
+    if (index >= units) return;
+    if (tiling_.splits > 1) summed_.await(0);
+#pragma unroll 1
+    for (;; target = target_of(index)) {
       float4 totals[kAtOnce];
       add_up(unit(index), parts_, totals);
       writer.write_units(target, totals);
+      index += warps * kAtOnce;
+      if (index >= units) return;
     }
   }
 

@@ -127,9 +127,7 @@ NYBBLE_DEVICE void pin(float (&sums)[kCount]) {
 #define NYBBLE_SUMS_32(i) NYBBLE_SUMS_16(i), NYBBLE_SUMS_16((i) + 16)
 #define NYBBLE_SUMS_64(i) NYBBLE_SUMS_32(i), NYBBLE_SUMS_32((i) + 32)
 #define NYBBLE_SUMS_128(i) NYBBLE_SUMS_64(i), NYBBLE_SUMS_64((i) + 64)
-#define NYBBLE_NAMES_4 "%0,%1,%2,%3"
-#define NYBBLE_NAMES_8 NYBBLE_NAMES_4 ",%4,%5,%6,%7"
-#define NYBBLE_NAMES_16 NYBBLE_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define NYBBLE_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define NYBBLE_NAMES_32 NYBBLE_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define NYBBLE_NAMES_64 NYBBLE_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
                                         ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -160,8 +158,6 @@ NYBBLE_DEVICE std::uint64_t describe_activations(std::uint32_t address) {
 /// Starts sums[64 rows, 2 * kSums tokens] += weights * activations, for a warpgroup.
 template <DType kType, int kSums>
 NYBBLE_DEVICE void wgmma(float (&sums)[kSums], const Fragment& weights, std::uint64_t activations) {
-  NYBBLE_WGMMA(8, 4, "{%4,%5,%6,%7}, %8");
-  NYBBLE_WGMMA(16, 8, "{%8,%9,%10,%11}, %12");
   NYBBLE_WGMMA(32, 16, "{%16,%17,%18,%19}, %20");
   NYBBLE_WGMMA(64, 32, "{%32,%33,%34,%35}, %36");
   NYBBLE_WGMMA(128, 64, "{%64,%65,%66,%67}, %68");

@@ -119,6 +119,8 @@ class Warp {
     }
   }
 
+  NYBBLE_DEVICE void sync_ring() const { sync_threads(1 + k_team_, tiling_.row_teams * kLanes); }
+
   NYBBLE_DEVICE void multiply(Decoders& decoders, Sums& sums) const {
     const std::byte* ring = rings_ + (k_team_ * tiling_.stages * tiling_.stage_bytes);
     // A group of copies is committed for every tile, also past the last, to keep the count simple.
@@ -139,7 +141,7 @@ class Warp {
 #pragma unroll 1
     for (int index = 0; index < tiles_.size; ++index) {
       await_copies<kMaxMmaStages - 2>(tiling_.stages - 2);
-      sync_threads(1 + k_team_, tiling_.row_teams * kLanes);
+      sync_ring();
       fetch_next(index + tiling_.stages - 1);
       // The ring is now full, so the stage to be filled next is the oldest.
       const std::byte* stage = ring + (next_stage * tiling_.stage_bytes);
@@ -154,6 +156,8 @@ class Warp {
                                         (step * kStepCols * 2);
                                });
     }
+    // compute-sanitizer takes warps that passed unequal numbers of barriers for unordered.
+    if (tiles_.size < tiling_.depths.longest()) sync_ring();
   }
 
   /// Adds up the k teams' sums, and writes them to D or, where K is split further, to the

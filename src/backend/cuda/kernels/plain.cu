@@ -1,7 +1,5 @@
 // The kernel that takes any problem on any GPU, in f32.
 
-#include <cmath>
-
 #include "backend/cuda/kernel_table.hpp"
 #include "backend/cuda/kernels/epilogue.cuh"
 #include "backend/cuda/kernels/run.cuh"
@@ -18,7 +16,7 @@ NYBBLE_DEVICE float value_of(const Weights& b, int code) {
   constexpr float kToValue = power_of_two(15 - kFields.bias());
   constexpr int kSign = 1 << (kScheme.bits - 1);
   const auto magnitude = static_cast<std::uint16_t>((code % kSign) << (10 - kFields.mantissa));
-  if (kScheme.code == Code::e4m3 && code % kSign == kSign - 1) return NAN;
+
   return __half2float(__ushort_as_half(magnitude)) * (code >= kSign ? -kToValue : kToValue);
 }
 

@@ -62,6 +62,18 @@ NYBBLE_DEVICE Pair<kType> round_pair(float2 values) {
   }
 }
 
+/// The same, but what would overflow becomes the largest finite value.
+template <DType kType>
+NYBBLE_DEVICE Pair<kType> round_pair_finite(float2 values) {
+  std::uint32_t both = 0;
+  if constexpr (kType == DType::f16) {
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(values.x), "f"(values.y));
+  } else {
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(values.x), "f"(values.y));
+  }
+  return bits_as<Pair<kType>>(both);
+}
+
 /// (value & mask) | rest. Given two constants, the compiler would take two instructions.
 NYBBLE_DEVICE std::uint32_t and_or(std::uint32_t value, std::uint32_t mask, std::uint32_t rest) {
   std::uint32_t result = 0;

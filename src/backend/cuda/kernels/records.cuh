@@ -53,7 +53,7 @@ class Record {
                                     static_cast<float>(static_cast<std::int8_t>(steps >> 8))};
   }
 
-  /// Z where it is a whole number, the odd row's in the upper half; else what it is by default.
+  /// Z of both rows, where it is a whole number.
   [[nodiscard]] NYBBLE_DEVICE uint2 whole_zeros() const {
     constexpr unsigned kMiddle = 1U << (kScheme.bits - 1);
     if (!has<Offset::zero_point>()) return {kMiddle, kMiddle};
@@ -126,17 +126,15 @@ class Record {
 #else
     // As f16 these bits are 2^-8 of the value, subnormals included.
     const std::uint32_t spread = __byte_perm(bytes, 0, 0x1404);
-    const std::uint32_t magnitude = (spread & 0x7F007F00) >> 1;
-    const std::uint32_t nan = (magnitude + 0x00800080) & 0x40004000;
-    return __half22float2(bits_as<__half2>((spread & 0x80008000) | magnitude | nan)) * 256.0F;
+    return __half22float2(bits_as<__half2>((spread & 0x80008000) | ((spread & 0x7F007F00) >> 1))) *
+           256.0F;
 #endif
   }
   static NYBBLE_DEVICE float from_e8m0(unsigned byte) {
-    // 0 stands for a subnormal, and the last step turns 255 from infinity into NaN.
-    const float value = __uint_as_float(max(byte << 23, 1U << 22));
-    return fmaf(value, 0, value);
+    return __uint_as_float(max(byte << 23, 1U << 22));  // 0 stands for a subnormal.
   }
   [[nodiscard]] NYBBLE_DEVICE float nested(unsigned byte, int row) const {
+    if (group_ >= b_.groups) return 0;  // Padding, whose byte of zero would stand for more.
     const std::int64_t run = ((std::int64_t{row} * b_.groups) + group_) / kNestedRun;
     return fmaf(b_.nested_table[byte], b_.nested_scales[run], *b_.nested_offset);
   }

@@ -17,9 +17,6 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr int kReadyBarrier = 1;
-constexpr int kConsumerBarrier = 2;
-
 /// Queues a strip's wgmmas for one tile in batches, decoding each while the one before it runs.
 /// `on_earlier_done` is called once all wgmmas of earlier tiles have finished.
 template <DType kType, class Decoder, int kSums, class Callback>
@@ -82,11 +79,11 @@ class Consumer {
         strip_((warp - (k_team_ * tiling_.row_teams * kShape.team_warps())) * kStrips) {}
 
   NYBBLE_DEVICE void run() {
+    if (tiling_.splits > 1) cluster_arrive();
     Item item(tiling_);
     prefetch_line(args_.b.row_ranges + row_of(item, 0) + (lane_index() % (kStrips * kStripRows)));
     touch(args_);
     sync_threads(kReadyBarrier, (warps() + 1) * kLanes);
-    if (tiling_.splits > 1) cluster_arrive();
     await_previous_kernel();
     if constexpr (Decoder::kTableBytes != 0) {
       fill_pair_table<kType>(args_.b, pair_table_, warps() * kLanes);
@@ -269,16 +266,17 @@ __global__ __launch_bounds__(
         const Cursor cursor(barriers, lane_index());
         cursor.filled().initialize(1);
         cursor.drained().initialize(consumers);
-        if (lane_index() == 0) cursor.summed().initialize(consumers);
+        if (lane_index() == 0) cursor.summed().initialize(1);
         publish_barriers();
       }
       __syncwarp();
       signal_threads(kReadyBarrier, (consumers + 1) * kLanes);
-      if (tiling.splits > 1) cluster_arrive();
+      if (tiling.splits > 1) {
+        cluster_arrive();
+        cluster_await();
+      }
       if (elect_one())
         produce<kShape, kScheme.map().tile_bytes()>(args, maps, ring, Cursor(barriers));
-      __syncwarp();
-      if (tiling.splits > 1) cluster_await();
     }
   }
 }

@@ -7,6 +7,9 @@
 
 namespace nybble::cuda {
 
+inline constexpr int kReadyBarrier = 1;
+inline constexpr int kConsumerBarrier = 2;
+
 NYBBLE_DEVICE int cluster_rank() { return static_cast<int>(blockIdx.y); }
 
 /// A tile of D. Tiles go through the rows for one band of tokens at a time, which stays in L2.
@@ -55,7 +58,7 @@ class Cursor {
   [[nodiscard]] NYBBLE_DEVICE int stage() const { return stage_; }
   [[nodiscard]] NYBBLE_DEVICE Barrier filled() const { return {barriers_ + (16 * stage_)}; }
   [[nodiscard]] NYBBLE_DEVICE Barrier drained() const { return {barriers_ + (16 * stage_) + 8}; }
-  /// The barrier after the ring's own, on which sums arrive.
+  /// The barrier after the ring's own, on which other blocks' sums arrive.
   [[nodiscard]] NYBBLE_DEVICE Barrier summed() const { return {barriers_ + (16 * kMaxTmaStages)}; }
   NYBBLE_DEVICE void await_filled() const { filled().await(lap_); }
   /// Passes at once in the first lap.
