@@ -38,6 +38,7 @@ class RangeFinder {
   RangeFinder(const QuantizedMatrix& matrix, double table_bound)
       : matrix_(matrix),
         spec_(matrix.spec()),
+        layout_(spec_, kTile),
         values_(code_values(matrix)),
         table_bound_(table_bound) {}
 
@@ -48,10 +49,12 @@ class RangeFinder {
       return {1, std::numeric_limits<float>::quiet_NaN()};
     }
     // A power of two costs no bits. But a row's only scale is better divided out: rounding it would
-    // shift the whole row one way.
+    // shift the whole row one way. Not so beside a float offset, which must cancel exactly.
+    const Offset offset = spec_.format.offset;
+    const bool divides =
+        spec_.groups() == 1 && (offset == Offset::none || offset == Offset::zero_point);
     const double unit = std::clamp(largest, 0x1p-126, 0x1p127);
-    const auto gain =
-        static_cast<float>(spec_.groups() == 1 ? 1 / unit : std::ldexp(1.0, -std::ilogb(unit)));
+    const auto gain = static_cast<float>(divides ? 1 / unit : std::ldexp(1.0, -std::ilogb(unit)));
     double factor = table_bound_ / gain;
     if (spec_.row_factor == RowFactor::multiplies) factor *= matrix_.planes().row_factors[row];
     if (spec_.row_factor == RowFactor::divides) factor /= matrix_.planes().row_factors[row];
@@ -63,11 +66,13 @@ class RangeFinder {
     return Grid(matrix_.planes().codes, spec_.rows).row(row);
   }
 
+  /// Padding counts: it is decoded like the rest, from codes of zero, and must not overflow.
   [[nodiscard]] bool is_zero(std::int64_t row, std::int64_t group, const GroupTerms& terms) const {
-    const std::int64_t end = std::min((group + 1) * spec_.group_cols(), spec_.stored_cols());
-    for (std::int64_t k = group * spec_.group_cols(); k < end; ++k) {
-      const double value = values_[read_field(codes(row), spec_.format.bits, k)];
-      if ((terms.scale * (value - terms.zero)) + terms.bias != 0) return false;
+    const std::int64_t end = std::min((group + 1) * layout_.group_cols, layout_.padded_cols());
+    for (std::int64_t k = group * layout_.group_cols; k < end; ++k) {
+      const unsigned code =
+          k < spec_.stored_cols() ? read_field(codes(row), spec_.format.bits, k) : 0;
+      if ((terms.scale * (values_[code] - terms.zero)) + terms.bias != 0) return false;
     }
     return true;
   }
@@ -90,6 +95,7 @@ class RangeFinder {
 
   const QuantizedMatrix& matrix_;
   const MatrixSpec& spec_;
+  PackedLayout layout_;
   std::vector<float> values_;
   double table_bound_;
 };
