@@ -1,17 +1,28 @@
-# Those of schemes.hpp.
-set(schemes
-  int4_g128 int4_g128_zp int4_g32 int4_g32_offset int8_g32 table_g32 e2m1_nv e2m1_mx e4m3_g32
-  int2 int3 int4 int5 int6 int8 table e2m1 e2m3 e3m2 e4m3 e5m2)
-set(NYBBLE_CUDA_SCHEMES "" CACHE STRING "Build tuned GPU kernels for these schemes only")
-foreach(scheme IN LISTS NYBBLE_CUDA_SCHEMES)
-  if(NOT scheme IN_LIST schemes)
-    message(FATAL_ERROR "NYBBLE_CUDA_SCHEMES holds '${scheme}'; expected some of ${schemes}")
+# The schemes of schemes.hpp, each with the formats for which NYBBLE_FORMATS keeps it.
+set(uses
+  "int4_g128=^int4" "int4_g128_zp=^int4" "int4_g32=^(int4|q4_0)" "int4_g32_offset=^(int4|q4_[1k])"
+  "int8_g32=^(int8|q8_0)" "table_g32=^(nf4|table4|iq4)" "e2m1_nv=^nvfp4" "e2m1_mx=^mxfp4"
+  "e4m3_g32=^(fp8|mxfp8$)" "int2=^(int2|q2_k)" "int3=^(int3|q3_k)" "int4=^int4-g"
+  "int5=^(int5|q5_)" "int6=^(int6|q6_k)" "int8=^int8-g" "table=^(nf4|table4)-" "e2m1=^(nv|mx)fp4-"
+  "e2m3=^mxfp6-e2m3" "e3m2=^mxfp6$" "e4m3=^(fp8|mxfp8)-g" "e5m2=^mxfp8-e5m2")
+set(NYBBLE_FORMATS "" CACHE STRING "Build tuned GPU kernels for these formats only")
+string(TOLOWER "${NYBBLE_FORMATS}" formats)
+string(REPLACE "," ";" formats "${formats}")
+set(unknown "${formats}")
+set(schemes "")
+foreach(use IN LISTS uses)
+  string(REGEX MATCH "^(.+)=(.+)$" use "${use}")
+  set(scheme ${CMAKE_MATCH_1})
+  set(pattern "${CMAKE_MATCH_2}")
+  set(served "${formats}")
+  list(FILTER served INCLUDE REGEX "${pattern}")
+  list(FILTER unknown EXCLUDE REGEX "${pattern}")
+  if(NYBBLE_HAS_TUNED_GPU_KERNELS AND (served OR NOT formats))
+    list(APPEND schemes ${scheme})
   endif()
 endforeach()
-if(NOT NYBBLE_HAS_TUNED_GPU_KERNELS)
-  set(schemes "")
-elseif(NYBBLE_CUDA_SCHEMES)
-  set(schemes ${NYBBLE_CUDA_SCHEMES})
+if(unknown)
+  message(FATAL_ERROR "NYBBLE_FORMATS holds '${unknown}'; expected names such as int4-g128;nvfp4")
 endif()
 
 list(LENGTH schemes scheme_count)
