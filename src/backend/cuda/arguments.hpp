@@ -162,8 +162,9 @@ struct alignas(64) TensorMap {
 };
 
 struct TensorMaps {
-  TensorMap activations;
-  TensorMap last_activations;  ///< Takes more copies, but can end anywhere in a row.
+  TensorMap activations;  ///< All lines of a stage at once.
+  TensorMap line;         ///< One line, which can end anywhere in a row.
+  TensorMap short_line;   ///< The same for a last tile that is short of tokens.
   TensorMap codes;
   TensorMap records;
 };

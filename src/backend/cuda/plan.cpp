@@ -111,8 +111,9 @@ class Planner {
                                  ? tiling.depths.longest()
                                  : static_cast<int>(ceil_div(kGapBytes, a_stage));
     // Loads queue behind the next kernel's prefetch, so it is let in late; but before any of our
-    // blocks has left, whose place would go to a second of its blocks.
-    tiling.release_lead = tiling.depths.longest() / 12;
+    // blocks has left, whose place would go to a second of its blocks. Blocks drift apart as they
+    // run.
+    tiling.release_lead = std::max(tiling.depths.longest() - 4, 0) / 5;
     if (job_.tokens > 32) tiling.prefetch_stages = 2;  // Memory is no longer the limit.
   }
 

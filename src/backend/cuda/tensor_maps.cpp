@@ -46,20 +46,24 @@ TensorMaps tensor_maps(const Arguments& args, int tile_bytes) {
   const Tiling& tiling = args.tiling;
   const KernelShape kernel{Loop::tma, tiling.tokens};
   const int panels = tiling.row_teams * kernel.team_panels();
-  const auto activations = [&](std::int64_t bytes, std::int64_t lines, int box_lines) {
+  const auto activations = [&](std::int64_t bytes, std::int64_t lines, int box_tokens,
+                               int box_lines) {
     return encode({a.data,
                    CU_TENSOR_MAP_DATA_TYPE_UINT16,
                    {bytes / 2, a.tokens, lines},
                    {a.pitch, kLineBytes},
-                   {kLineBytes / 2, tiling.stage_tokens, box_lines},
+                   {kLineBytes / 2, box_tokens, box_lines},
                    CU_TENSOR_MAP_SWIZZLE_128B});
   };
+  const int last_tokens = a.tokens % tiling.stage_tokens;
   // A box is at most 256 elements long, so weights go as 8-byte elements, and tiles as halves.
   const int half_tile = tile_bytes / 2;
   return {
       activations(kLineBytes, std::max<std::int64_t>(a.row_bytes / kLineBytes, 1),
-                  tiling.k_teams * kernel.token_lines()),
-      a.row_bytes % kLineBytes != 0 ? activations(a.row_bytes, 1, 1) : TensorMap{},
+                  tiling.stage_tokens, tiling.k_teams * kernel.token_lines()),
+      a.row_bytes % kLineBytes != 0 ? activations(a.row_bytes, 1, tiling.stage_tokens, 1)
+                                    : TensorMap{},
+      last_tokens != 0 ? activations(a.row_bytes, 1, last_tokens, 1) : TensorMap{},
       encode({b.codes,
               CU_TENSOR_MAP_DATA_TYPE_UINT64,
               {half_tile / 8, std::int64_t{2} * b.tiles, b.panels},

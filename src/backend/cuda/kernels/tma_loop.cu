@@ -188,8 +188,8 @@ class Consumer {
     }
   }
 
-  /// The lane's place in a stage's activations, which are [chunk of 64 columns][token], with the
-  /// 16-byte pieces of each line permuted by the line's number.
+  /// The lane's place in a stage's activations, which are [64 columns][token], with the 16-byte
+  /// pieces of each line permuted by the line's number.
   [[nodiscard]] NYBBLE_DEVICE int swizzled(int octet, int step) const {
     const int token = min((8 * octet) + (lane_index() % 8), tiling_.stage_tokens - 1);
     const int line = (((k_team_ * kStripRuns) + (step / kRunSteps)) * tiling_.stage_tokens) + token;
@@ -271,12 +271,12 @@ __global__ __launch_bounds__(
       }
       __syncwarp();
       signal_threads(kReadyBarrier, (consumers + 1) * kLanes);
-      if (tiling.splits > 1) {
-        cluster_arrive();
-        cluster_await();
-      }
-      if (elect_one())
-        produce<kShape, kScheme.map().tile_bytes()>(args, maps, ring, Cursor(barriers));
+      if (tiling.splits > 1) cluster_arrive();
+      Producer<kShape> producer(args, maps);
+      if (elect_one()) producer.prefetch();
+      __syncwarp();
+      if (tiling.splits > 1) cluster_await();
+      if (elect_one()) producer.run(ring, Cursor(barriers));
     }
   }
 }

@@ -77,61 +77,94 @@ class Cursor {
   int lap_ = 0;
 };
 
-/// What the producer thread does, from the block's start to its last load.
-template <KernelShape kShape, int kTileBytes>
-NYBBLE_DEVICE void produce(const Arguments& args, const TensorMaps& maps, std::uint32_t ring,
-                           Cursor cursor) {
-  const Tiling& tiling = args.tiling;
-  const Range depth = tiling.depths[cluster_rank()];
-  const int bytes =
-      tiling.windows_at + (tiling.row_teams * kShape.team_panels() * tiling.window_bytes);
-  const int lines = tiling.k_teams * kShape.token_lines();
-  const bool ragged = args.a.row_bytes % kLineBytes != 0;
-  const int whole_lines = static_cast<int>(args.a.row_bytes / kLineBytes);
-  const std::uint64_t reused = cache_policy(false);
-  const std::uint64_t weights = cache_policy(tiling.token_tiles == 1);
-  const auto window_at = [&](int tile) { return static_cast<int>(args.b.window_at(tile) / 8); };
+/// The thread that fills the ring.
+template <KernelShape kShape>
+class Producer {
+ public:
+  NYBBLE_DEVICE Producer(const Arguments& args, const TensorMaps& maps)
+      : args_(args),
+        tiling_(args.tiling),
+        maps_(maps),
+        item_(tiling_),
+        depth_(tiling_.depths[cluster_rank()]) {}
 
-  Item item(tiling);
-  prefetch_map(maps.activations);
-  prefetch_map(maps.codes);
-  prefetch_map(maps.records);
+  /// May run while the previous kernel does.
+  NYBBLE_DEVICE void prefetch() const {
+    prefetch_map(tokens() == tiling_.stage_tokens ? maps_.activations : maps_.short_line);
+    prefetch_map(maps_.codes);
+    prefetch_map(maps_.records);
 #pragma unroll 1
-  for (int i = 0; i < min(tiling.prefetch_stages, depth.size); ++i) {
-    const int tile = (depth.begin + i) * tiling.k_teams;
-    prefetch_box(maps.codes, 0, 2 * tile, item.teams().begin * kShape.team_panels());
-    prefetch_box(maps.records, window_at(tile), 0, item.teams().begin * kShape.team_panels());
-  }
-  await_previous_kernel();
-
-  for (;; item.advance(tiling)) {
-    const int panel = item.teams().begin * kShape.team_panels();
-    const int release_at = item.is_last(tiling) ? max(depth.size - 1 - tiling.release_lead, 0) : -1;
-#pragma unroll 1
-    for (int i = 0; i < depth.size; ++i) {
-      const int tile = (depth.begin + i) * tiling.k_teams;
-      const int line = tile * kShape.token_lines();
-      const int window = window_at(tile);
-      const std::uint32_t stage = ring + (cursor.stage() * tiling.stage_bytes);
-      const Barrier filled = cursor.filled();
-      cursor.await_drained();
-      filled.arrive_expecting(bytes);
-      copy_box(stage + tiling.codes_at, maps.codes, 0, 2 * tile, panel, filled, weights);
-      copy_box(stage + tiling.windows_at, maps.records, window, 0, panel, filled, weights);
-      if (!ragged || line + lines <= whole_lines) {
-        copy_box(stage, maps.activations, 0, item.first_token(), line, filled, reused);
-      } else {
-#pragma unroll 1
-        for (int j = 0; j < lines; ++j) {
-          copy_box(stage + (j * tiling.stage_tokens * kLineBytes), maps.last_activations,
-                   (line + j) * (kLineBytes / 2), item.first_token(), 0, filled, reused);
-        }
-      }
-      if (i == release_at) release_next_kernel();
-      cursor.advance(tiling.stages);
+    for (int i = 0; i < min(tiling_.prefetch_stages, depth_.size); ++i) {
+      prefetch_box(maps_.codes, 0, 2 * first_tile(i), first_panel());
+      prefetch_box(maps_.records, window_at(i), 0, first_panel());
     }
-    if (item.is_last(tiling)) return;
   }
-}
+
+  NYBBLE_DEVICE void run(std::uint32_t ring, Cursor cursor) {
+    const std::uint64_t policy = cache_policy(tiling_.token_tiles == 1);
+    const int weight_bytes = tiling_.windows_at - tiling_.codes_at +
+                             (tiling_.row_teams * kShape.team_panels() * tiling_.window_bytes);
+    await_previous_kernel();
+    for (;; item_.advance(tiling_)) {
+      const int release_at =
+          item_.is_last(tiling_) ? max(depth_.size - 1 - tiling_.release_lead, 0) : -1;
+#pragma unroll 1
+      for (int i = 0; i < depth_.size; ++i) {
+        const int window = window_at(i);
+        const std::uint32_t stage = ring + (cursor.stage() * tiling_.stage_bytes);
+        const Barrier filled = cursor.filled();
+        cursor.await_drained();
+        filled.arrive_expecting(weight_bytes + (tokens() * lines() * kLineBytes));
+        copy_box(stage + tiling_.codes_at, maps_.codes, 0, 2 * first_tile(i), first_panel(), filled,
+                 policy);
+        copy_box(stage + tiling_.windows_at, maps_.records, window, 0, first_panel(), filled,
+                 policy);
+        copy_activations(stage, first_tile(i) * kShape.token_lines(), filled);
+        if (i == release_at) release_next_kernel();
+        cursor.advance(tiling_.stages);
+      }
+      if (item_.is_last(tiling_)) return;
+    }
+  }
+
+ private:
+  [[nodiscard]] NYBBLE_DEVICE int first_panel() const {
+    return item_.teams().begin * kShape.team_panels();
+  }
+  [[nodiscard]] NYBBLE_DEVICE int first_tile(int stage) const {
+    return (depth_.begin + stage) * tiling_.k_teams;
+  }
+  [[nodiscard]] NYBBLE_DEVICE int window_at(int stage) const {
+    return static_cast<int>(args_.b.window_at(first_tile(stage)) / 8);
+  }
+  [[nodiscard]] NYBBLE_DEVICE int tokens() const {
+    return min(tiling_.stage_tokens, args_.a.tokens - item_.first_token());
+  }
+  [[nodiscard]] NYBBLE_DEVICE int lines() const { return tiling_.k_teams * kShape.token_lines(); }
+
+  /// The copy engine is slow to fill absent tokens with zeros. So their lines are left as they
+  /// are, and their sums never written.
+  NYBBLE_DEVICE void copy_activations(std::uint32_t stage, int first_line, Barrier filled) const {
+    const std::uint64_t policy = cache_policy(false);
+    const std::int64_t row_bytes = args_.a.row_bytes;
+    const bool all_tokens = tokens() == tiling_.stage_tokens;
+    if (all_tokens && (row_bytes % kLineBytes == 0 ||
+                       first_line + lines() <= static_cast<int>(row_bytes / kLineBytes))) {
+      return copy_box(stage, maps_.activations, 0, item_.first_token(), first_line, filled, policy);
+    }
+#pragma unroll 1
+    for (int i = 0; i < lines(); ++i) {
+      copy_box(stage + (i * tiling_.stage_tokens * kLineBytes),
+               all_tokens ? maps_.line : maps_.short_line, (first_line + i) * (kLineBytes / 2),
+               item_.first_token(), 0, filled, policy);
+    }
+  }
+
+  const Arguments& args_;
+  const Tiling& tiling_;
+  const TensorMaps& maps_;
+  Item item_;
+  Range depth_;
+};
 
 }  // namespace nybble::cuda
