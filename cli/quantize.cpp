@@ -55,6 +55,8 @@ void print_summary(const QuantizeReport& report, const QuantizeArguments& argume
     if (!note.empty()) text += " (" + note + ")";
     print_labelled(format, printable(text));
   }
+  for (const std::string& name : report.left_out)
+    print_labelled("left out", printable(name) + "/ (it holds weights, or links to folders)");
   const auto megabytes = [](std::int64_t bytes) {
     return text_of({{"size", static_cast<double>(bytes) / 1e6}}, "size", Style::number) + " MB";
   };
@@ -73,10 +75,13 @@ void print_report(const QuantizeReport& report, const QuantizeArguments& argumen
     layers.push_back(
         {{"name", name}, {"format", format ? Value(format->name()) : Value()}, {"note", note}});
   }
+  std::vector<Record> left_out;
+  left_out.reserve(report.left_out.size());
+  for (const std::string& name : report.left_out) left_out.push_back({{"name", name}});
   print_json({{"destination", arguments.destination},
               {"source_bytes", report.source_bytes},
               {"result_bytes", report.result_bytes}},
-             {{"layers", layers}});
+             {{"layers", layers}, {"left_out", left_out}});
 }
 
 }  // namespace

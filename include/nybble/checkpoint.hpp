@@ -100,6 +100,7 @@ struct QuantizeReport {
   std::vector<QuantizedLayerReport> layers;
   std::int64_t source_bytes = 0;
   std::int64_t result_bytes = 0;
+  std::vector<std::string> left_out;  ///< The source's subfolders that were not copied.
 };
 
 /// Writes the float Hugging Face model at `source` as a compressed-tensors checkpoint, one layer

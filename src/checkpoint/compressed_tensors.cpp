@@ -87,7 +87,8 @@ std::string array_text(const std::vector<std::string>& names) {
 void check_format(const Format& format) {
   if (format_name(format).empty()) {
     fail(ErrorKind::unsupported, "compressed-tensors cannot hold ", format.name(),
-         "; expected int2 to int8 (with -g<size> or -zp), nvfp4, mxfp4, mxfp6-e2m3, mxfp8, fp8 or "
+         "; expected int2 to int6 or int8 (with -g<size> or -zp), nvfp4, mxfp4, mxfp6-e2m3, mxfp8, "
+         "fp8 or "
          "fp8-block");
   }
 }

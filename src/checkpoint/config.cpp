@@ -36,7 +36,8 @@ void copy_number(const Json& value, const std::string& name, NamedNumbers& numbe
 
 void add_scheme(QuantizationConfig& config, const Scheme& scheme) {
   const auto same = std::ranges::find_if(config.schemes, [&](const Scheme& other) {
-    return other.numbers == scheme.numbers && other.symmetric == scheme.symmetric;
+    return other.numbers == scheme.numbers && other.symmetric == scheme.symmetric &&
+           other.act_order == scheme.act_order;
   });
   if (same != config.schemes.end()) {
     same->targets.insert(scheme.targets.begin(), scheme.targets.end());
@@ -75,10 +76,12 @@ void read_gptq(const Settings& settings, QuantizationConfig& config) {
     config.unsupported =
         concat("GPTQ's '", layout, "' layout is not supported; expected gptq or gptq_v2");
   }
-  const auto overridden = [](Scheme scheme, const auto& by) {
+  const auto overridden = [&](Scheme scheme, const auto& by) {
     copy_number(by["bits"], "bits", scheme.numbers);
     copy_number(by["group_size"], "group_size", scheme.numbers);
     if (by["sym"]) scheme.numbers["sym"] = by["sym"].boolean_or(true) ? 1 : 0;
+    scheme.act_order = (by["desc_act"] | settings["desc_act"]).boolean_or(false) &&
+                       !(by["static_groups"] | settings["static_groups"]).boolean_or(false);
     return scheme;
   };
   const Scheme base = overridden({{{"zeros_borrow", zeros_borrow(settings) ? 1 : 0}}}, settings);
@@ -95,7 +98,7 @@ void read_awq(const Settings& settings, QuantizationConfig& config) {
   } else if (to_lower(settings["backend"].string_or("")) == "llm-awq") {
     config.unsupported = "the layout of llm-awq is not supported; expected AutoAWQ's gemm";
   }
-  Scheme scheme;
+  Scheme scheme{.symmetric = !settings["zero_point"].boolean_or(true)};
   copy_number(settings["bits"] | settings["w_bit"], "bits", scheme.numbers);
   copy_number(settings["group_size"] | settings["q_group_size"], "group_size", scheme.numbers);
   add_scheme(config, scheme);
@@ -118,6 +121,13 @@ void copy_block(const Json& block, NamedNumbers& numbers) {
   numbers["block_cols"] = static_cast<double>(sides[1]);
 }
 
+/// "weight" and "static" only change the order of rounding, and leave the groups consecutive.
+bool reorders_groups(const Json& actorder) {
+  if (!actorder.is_string()) return actorder.boolean_or(false);
+  const std::string kind = to_lower(actorder.string());
+  return kind == "group" || kind == "dynamic";
+}
+
 void read_compressed_tensors(const Settings& settings, QuantizationConfig& config) {
   for (const Json& group : settings["config_groups"].children()) {
     const Json weights = group["weights"];
@@ -126,7 +136,10 @@ void read_compressed_tensors(const Settings& settings, QuantizationConfig& confi
     if (type != "int" && type != "float") {
       config.unsupported = concat("compressed-tensors' '", type, "' weights are not supported");
     }
-    Scheme scheme{{{"bits", 8}}, weights["symmetric"].boolean_or(true)};
+    Scheme scheme{
+        {{"bits", 8}}, weights["symmetric"].boolean_or(true), reorders_groups(weights["actorder"])};
+    const std::string strategy = to_lower(weights["strategy"].string_or(""));
+    if (strategy == "channel" || strategy == "tensor") scheme.numbers["group_size"] = -1;
     copy_number(weights["num_bits"], "bits", scheme.numbers);
     copy_number(weights["group_size"], "group_size", scheme.numbers);
     copy_block(weights["block_structure"], scheme.numbers);

@@ -15,13 +15,14 @@ namespace nybble {
 struct Scheme {
   NamedNumbers numbers{};  ///< For the importer.
   bool symmetric = true;
+  bool act_order = false;  ///< Only a `g_idx` tells each column's group.
   std::set<std::string, std::less<>> targets{};
 };
 
 struct QuantizationConfig {
   std::string method;       ///< "gptq", "gptq_v2", "awq", "compressed-tensors"... Empty if none.
   std::string unsupported;  ///< Why no quantized layer can be imported, if so.
-  /// A layer's tensors fit only its own scheme, so the config's patterns need not be matched.
+  /// The config's patterns are not matched: a layer's scheme is the one that its tensors fit.
   std::vector<Scheme> schemes;
   std::string model_type;
 

@@ -204,18 +204,39 @@ std::string extended_config(const fs::path& path, std::string_view quantization)
   return text + "\n}\n";
 }
 
-/// The tokenizer, the licence and so on: all but the config and weights in any form.
-void copy_side_files(const fs::path& folder, const Staging& staging) {
-  constexpr std::array<std::string_view, 13> kLeftOut = {
+bool holds_weights(const fs::path& file) {
+  constexpr std::array<std::string_view, 13> kEndings = {
       ".safetensors", ".index.json", ".bin",  ".pt",        ".pth", ".ckpt",  ".gguf",
       ".h5",          ".msgpack",    ".onnx", ".onnx_data", ".ot",  ".tflite"};
+  return std::ranges::any_of(kEndings,
+                             [&](auto ending) { return file.string().ends_with(ending); });
+}
+
+/// Copies a folder of plain files, such as chat templates. False if it holds weights, or is a link.
+bool copy_subfolder(const fs::directory_entry& folder, const Staging& staging) {
+  const auto is_plain = [](const fs::directory_entry& entry) {
+    return entry.is_directory() ? !entry.is_symlink()
+                                : entry.is_regular_file() && !holds_weights(entry);
+  };
+  if (!is_plain(folder) || !std::ranges::all_of(fs::recursive_directory_iterator(folder), is_plain))
+    return false;
+  fs::copy(folder, staging.folder() / folder.path().filename(), fs::copy_options::recursive);
+  return true;
+}
+
+/// The tokenizer, the licence and so on: all but the config and weights in any form.
+void copy_side_files(const fs::path& folder, const Staging& staging, QuantizeReport& report) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename().string();
-    if (entry.is_regular_file() && name != "config.json" && !name.starts_with('.') &&
-        std::ranges::none_of(kLeftOut, [&](auto ending) { return name.ends_with(ending); })) {
+    if (name == "config.json" || name.starts_with('.')) continue;
+    if (entry.is_regular_file() && !holds_weights(entry)) {
       fs::copy_file(entry, staging.folder() / name);
+    } else if (entry.is_directory() && !fs::equivalent(entry, staging.folder().parent_path()) &&
+               !copy_subfolder(entry, staging)) {
+      report.left_out.push_back(name);
     }
   }
+  std::ranges::sort(report.left_out);
 }
 
 }  // namespace
@@ -250,7 +271,7 @@ QuantizeReport quantize_checkpoint(const fs::path& source, const fs::path& desti
   staging.write_text("config.json",
                      extended_config(model.folder / "config.json",
                                      compressed_tensors::config_text(report.layers)));
-  if (fs::is_directory(source)) copy_side_files(source, staging);
+  if (fs::is_directory(source)) copy_side_files(source, staging, report);
   staging.publish();
   return report;
 } catch (const fs::filesystem_error& error) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <exception>
+#include <functional>
 #include <map>
 #include <utility>
 
@@ -17,6 +18,46 @@ namespace {
 /// A tensor with one of these names shows that its module is a layer.
 constexpr std::array<std::string_view, 7> kLayerParts = {
     "weight", "qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv", "blocks"};
+
+constexpr std::string_view kStackedExperts =
+    "the file does not tell whether these stacked experts are [N,K] or [K,N]";
+
+/// A convolution's weight has three dimensions too, of which the last is its short window.
+bool is_stack_of_matrices(const Tensor& weight) {
+  constexpr std::int64_t kLongestWindow = 31;
+  const std::string name = to_lower(weight.name());
+  return weight.rank() == 3 && weight.size() != 0 && name.find("conv") == std::string::npos &&
+         (name.find("expert") != std::string::npos || weight.shape().back() > kLongestWindow);
+}
+
+/// Writers create a `g_idx` full of 0 or -1.
+bool is_unset(const Tensor& g_idx) { return g_idx.holds_only(0) || g_idx.holds_only(-1); }
+
+/// Throws unless two schemes that both fit a layer's tensors decode them alike.
+void expect_same_weights(const Layer& first, const Layer& second) {
+  const auto compare = [&](const char* name, std::int64_t whole) {
+    const auto value_in = [&](const Layer& layer) -> std::int64_t {
+      const std::optional<int> value = layer.arguments.find_integer(name, -1);
+      if (!value) return 0;
+      return *value <= 0 ? whole : std::min<std::int64_t>(*value, whole);
+    };
+    const std::int64_t one = value_in(first);
+    const std::int64_t other = value_in(second);
+    if (one == other || one == 0 || other == 0) return;
+    fail(ErrorKind::unsupported, "its tensors fit schemes with ", name, " ", one, " and ", other,
+         "; expected a config that names the layer, since patterns are not matched");
+  };
+  if (first.convention == "pack-quantized") compare("bits", 8);
+  if (first.convention == "fp8-block") {
+    compare("block_rows", first.info.rows);
+    compare("block_cols", first.info.cols);
+    return;
+  }
+  for (const char* name : {"g_idx", "weight_g_idx"}) {
+    if (const auto g_idx = first.arguments.find(name); g_idx && !is_unset(*g_idx)) return;
+  }
+  compare("group_size", first.info.cols);
+}
 
 /// Describes the layer whose tensors' names begin with `prefix`.
 class LayerReader {
@@ -84,31 +125,60 @@ class LayerReader {
   void finish(std::string_view convention) {
     layer_.convention = convention;
     layer_.become_quantized();
+    if (layer_.bias)
+      layer_.bias->expect_shape({std::max<std::int64_t>(layer_.info.experts, 1), layer_.info.rows});
   }
 
-  /// Has `read` try each scheme until one fits, those that name the layer first.
+  /// Has `read` try the schemes that name the layer, or else all, and keeps the first that fits.
   template <class Read>
   void with_fitting_scheme(const Read& read) {
     if (config_.schemes.empty()) {
       read(Scheme{});
       return;
     }
+    const auto names_it = [&](const Scheme& scheme) {
+      return scheme.targets.contains(layer_.info.name);
+    };
+    const bool named = std::ranges::any_of(config_.schemes, names_it);
+    std::vector<Layer> readings;
     std::exception_ptr first_failure;
-    for (const bool named : {true, false}) {
-      for (const Scheme& scheme : config_.schemes) {
-        if (scheme.targets.contains(layer_.info.name) != named) continue;
-        try {
-          layer_.arguments = {{}, scheme.numbers};
-          read(scheme);
-          return;
-        } catch (const Error& error) {
-          // A scheme that fits but is not supported says more than those that do not fit.
-          if (!first_failure || error.kind() == ErrorKind::unsupported)
-            first_failure = std::current_exception();
-        }
+    for (const Scheme& scheme : config_.schemes) {
+      if (names_it(scheme) != named) continue;
+      try {
+        layer_.arguments = {{}, scheme.numbers};
+        read(scheme);
+        readings.push_back(layer_);
+      } catch (const Error& error) {
+        // A scheme that fits but is not supported says more than those that do not fit.
+        if (!first_failure || error.kind() == ErrorKind::unsupported)
+          first_failure = std::current_exception();
       }
     }
-    std::rethrow_exception(first_failure);
+    if (readings.empty()) std::rethrow_exception(first_failure);
+    for (const Layer& other : readings) expect_same_weights(readings.front(), other);
+    layer_ = std::move(readings.front());
+  }
+
+  /// Reading reordered groups as consecutive ones would give most columns the wrong scale.
+  void expect_order(const Scheme& scheme, std::string_view g_idx, std::int64_t groups) const {
+    if (!scheme.act_order || groups == 1) return;
+    if (!has(g_idx) && !model_.lone_shard) {
+      fail(ErrorKind::bad_file, "tensor '", prefix_, g_idx,
+           "' is missing, but the config says act-order");
+    }
+    expect(!is_unset(part(g_idx)), "tensor '", prefix_, g_idx,
+           "' is unset, but the config says act-order; expected the group of each column");
+  }
+
+  void refuse_act_order(const Scheme& scheme = {}) const {
+    if (scheme.act_order || (has("weight_g_idx") && !is_unset(part("weight_g_idx"))))
+      fail(ErrorKind::unsupported, "act-order is supported only with packed integers");
+  }
+
+  void refuse_zero_points() const {
+    if (has("weight_zero_point") &&
+        std::ranges::any_of(part("weight_zero_point").bytes(), std::identity()))
+      fail(ErrorKind::unsupported, "float codes with zero points are not supported");
   }
 
   void read_mxfp4_experts() {
@@ -128,10 +198,13 @@ class LayerReader {
     begin(config_.method.empty() ? "gptq or awq" : config_.method, true);
     expect(config_.method.starts_with("gptq") || config_.method == "awq",
            "its tensors are GPTQ's or AWQ's, but the config's method is ", config_.method);
-    with_fitting_scheme([&](const Scheme& /*scheme*/) {
+    with_fitting_scheme([&](const Scheme& scheme) {
+      if (config_.method == "awq" && scheme.symmetric && !has("qzeros"))
+        fail(ErrorKind::unsupported, "AWQ without zero points is not supported");
       for (const char* name : {"qweight", "qzeros", "scales"}) take(name);
       take_if_present("g_idx", "g_idx");
       finish(config_.method);
+      expect_order(scheme, "g_idx", part("scales").rows());
     });
   }
 
@@ -179,6 +252,8 @@ class LayerReader {
       if (!scheme.symmetric || has("weight_zero_point")) take("weight_zero_point");
       take_if_present("weight_g_idx", "weight_g_idx");
       finish("pack-quantized");
+      const Tensor& scales = part("weight_scale");
+      expect_order(scheme, "weight_g_idx", scales.rank() == 2 ? scales.cols() : 1);
     });
   }
 
@@ -186,6 +261,12 @@ class LayerReader {
   void read_microscaled(std::string_view codes_name) {
     const Tensor& codes = part(codes_name);
     const Tensor& scales = part(scales_name());
+    if (is_float(scales.type())) {
+      fail(ErrorKind::unsupported, "packed float codes with ", name_of(scales.type()),
+           " scales are not supported; expected E4M3 or E8M0 scales");
+    }
+    refuse_act_order();
+    refuse_zero_points();
     take("codes", codes_name);
     take("scales", scales_name());
     std::string_view convention = codes.cols() == 24 * scales.cols() ? "mxfp6-e2m3" : "mxfp4";
@@ -216,6 +297,7 @@ class LayerReader {
       read_microscaled("weight");
       return;
     }
+    refuse_zero_points();
     // ModelOpt gives a grid of blocks as [rows, 1, columns, 1].
     const bool grid = scales.rank() == 4 || (scales_name() != "weight_scale" && scales.size() > 1 &&
                                              !scales.has_shape({weight.rows()}));
@@ -224,6 +306,7 @@ class LayerReader {
       take("scales", scales_name());
       layer_.info.source = grid || scheme.numbers.contains("block_rows") ? "fp8-block" : "fp8";
       finish(layer_.info.source);
+      refuse_act_order(scheme);
     });
   }
 
@@ -235,9 +318,8 @@ class LayerReader {
       take("codes", "weight");
       take("scales", "weight_scale");
       if (!scheme.symmetric || has("weight_zero_point")) take("zero_points", "weight_zero_point");
-      if (has("weight_g_idx"))
-        fail(ErrorKind::unsupported, "unpacked integers with act-order are not supported");
       finish("int8");
+      refuse_act_order(scheme);
     });
   }
 
@@ -251,6 +333,7 @@ class LayerReader {
     const Tensor& weight = part("weight");
     const bool matrix = weight.rank() == 2 && weight.size() != 0;
     if (is_float(weight.type())) {
+      if (is_stack_of_matrices(weight)) fail(ErrorKind::unsupported, kStackedExperts);
       if (matrix) layer_.become_float(weight);
       return matrix;
     }
@@ -314,8 +397,7 @@ std::optional<Layer> loose_layer(const ModelFiles& model, const QuantizationConf
   } else if (tensor.rank() == 2) {
     layer.become_float(tensor);
   } else if (tensor.name().find("experts") != std::string::npos) {
-    layer.become_unsupported(
-        "the file does not tell whether these stacked experts are [N,K] or [K,N]");
+    layer.become_unsupported(std::string(kStackedExperts));
   } else {
     return std::nullopt;
   }

@@ -284,6 +284,75 @@ TEST_F(Checkpoints, WhoseTensorsDisagreeAreRefusedByName) {
   }
 }
 
+TEST_F(Checkpoints, WithActOrderNeedTheirGroups) {
+  gptq.config = replaced(gptq.config, R"("sym")", R"("desc_act":true,"sym")");
+  EXPECT_EQ(open(gptq).layers()[0].kind, LayerKind::quantized);
+  gptq.tensors["layer.g_idx"].bytes = bytes_of<std::int32_t>({0});
+  folder.write(gptq);
+  EXPECT_TRUE(is_bad(folder.path(), {"layer.g_idx", "unset", "act-order"}));
+  gptq.tensors.erase("layer.g_idx");
+  folder.write(gptq);
+  EXPECT_TRUE(is_bad(folder.path(), {"layer.g_idx", "missing", "act-order"}));
+  gptq.config = replaced(gptq.config, R"("sym")", R"("static_groups":true,"sym")");
+  EXPECT_EQ(open(gptq).layers()[0].kind, LayerKind::quantized);
+
+  SampleModel& packed = models.at("pack-quantized");
+  packed.tensors.erase("layer.weight_g_idx");
+  packed.config = replaced(packed.config, R"("num_bits")", R"("actorder":"weight","num_bits")");
+  EXPECT_EQ(open(packed).layers()[0].kind, LayerKind::quantized);
+  folder.write({packed.tensors, replaced(packed.config, R"("weight")", R"("group")")});
+  EXPECT_TRUE(is_bad(folder.path(), {"layer.weight_g_idx", "act-order"}));
+}
+
+TEST_F(Checkpoints, DoNotGuessBetweenSchemesThatDecodeDifferently) {
+  SampleModel model = {{{"mlp.weight", {"I8", {4, 192}}}, {"mlp.weight_scale", {"F32", {4, 2}}}},
+                       R"({"quant_method":"compressed-tensors","config_groups":{
+                           "a":{"targets":["re:.*attn.*"],"weights":{"group_size":128}},
+                           "b":{"targets":["re:.*mlp.*"],"weights":{"group_size":96}}}})"};
+  EXPECT_TRUE(refuses([&] { std::ignore = open(model).load("mlp"); }, {"128 and 96"},
+                      ErrorKind::unsupported));
+  model.config = replaced(model.config, "re:.*mlp.*", "mlp");
+  EXPECT_EQ(open(model).load("mlp").format().group, 96);
+}
+
+TEST_F(Checkpoints, ThatContradictThemselvesAreRefused) {
+  gptq.tensors["layer.bias"].shape = {5};
+  folder.write(gptq);
+  EXPECT_TRUE(is_bad(folder.path(), {"layer.bias", "[5]"}));
+  gptq.tensors.erase("layer.bias");
+  gptq.tensors["layer.g_idx"].shape = {60};
+  folder.write(gptq);
+  EXPECT_TRUE(is_bad(folder.path(), {"layer.qweight", "beyond K = 60"}));
+  SampleModel& int8 = models.at("int8");
+  int8.tensors["layer.weight_scale"].shape = {32, 2};
+  int8.config = replaced(int8.config, R"("num_bits")", R"("strategy":"channel","num_bits")");
+  folder.write(int8);
+  EXPECT_TRUE(is_bad(folder.path(), {"layer.weight_scale", "2 groups"}));
+}
+
+TEST_F(Checkpoints, ListVariantsThatTheyCannotRead) {
+  const auto is_unsupported = [&](const SampleModel& model, const std::string& cause) {
+    return refuses([&] { std::ignore = open(model).load("layer"); }, {cause},
+                   ErrorKind::unsupported);
+  };
+  SampleModel& fp8 = models.at("fp8-block");
+  fp8.tensors["layer.weight_zero_point"] = {"F32", {2, 2}};
+  EXPECT_TRUE(is_unsupported(fp8, "zero points"));
+  fp8.tensors["layer.weight_zero_point"].bytes = bytes_of<float>({0});
+  EXPECT_EQ(open(fp8).find("layer")->kind, LayerKind::quantized);
+  models.at("mxfp6-e2m3").tensors["layer.weight_scale"].type = "F32";
+  EXPECT_TRUE(is_unsupported(models.at("mxfp6-e2m3"), "f32 scales"));
+  SampleModel& awq = models.at("awq");
+  awq.tensors.erase("layer.qzeros");
+  awq.config = replaced(awq.config, R"("bits")", R"("zero_point":false,"bits")");
+  EXPECT_TRUE(is_unsupported(awq, "without zero points"));
+  const SampleModel stacks = {{{"layer.weight", {"F16", {2, 8, 64}}},
+                               {"conv1d.weight", {"F16", {2, 8, 64}}},
+                               {"upsample.weight", {"F16", {8, 8, 3}}}}};
+  EXPECT_TRUE(is_unsupported(stacks, "stacked experts"));
+  EXPECT_EQ(open(stacks).layers().size(), 1);
+}
+
 class Quantizing : public Checkpoints {
  public:
   Folder results;
@@ -327,6 +396,8 @@ TEST_F(Quantizing, WritesWhatQuantizeGives) {
 }
 
 TEST_F(Quantizing, ReportsAndCarriesTheRestOver) {
+  folder.write("templates/more/chat.jinja", "chat");
+  folder.write("original/model.pth", "weights");
   std::vector<std::int64_t> done;
   const QuantizeReport report = run(
       "int4-g128", {.keep_float = {"k_proj"}, .progress = [&](const QuantizeProgress& progress) {
@@ -341,6 +412,9 @@ TEST_F(Quantizing, ReportsAndCarriesTheRestOver) {
   EXPECT_EQ(formats, (std::vector<std::string>{"not a projection", "int4-g128-f32", "as asked",
                                                "groups of 128 do not divide K = 40", "int4-g32"}));
   EXPECT_EQ(contents_of(result / "tokenizer.json"), "tokens");
+  EXPECT_EQ(contents_of(result / "templates/more/chat.jinja"), "chat");
+  EXPECT_EQ(report.left_out, std::vector<std::string>{"original"});
+  EXPECT_FALSE(fs::exists(result / "original"));
   EXPECT_TRUE(
       contents_of(result / "config.json").starts_with("{\"limit\": Infinity, \"name\": \"}\",\n"));
 }
@@ -371,7 +445,8 @@ TEST_F(Quantizing, OverwritesNothing) {
   for (const fs::path& taken : {folder.path(), folder / "config.json", results / "link"}) {
     EXPECT_TRUE(refuses([&] { quantize_checkpoint(folder.path(), taken, int4); }, {"exists"}));
   }
-  EXPECT_TRUE(refuses([&] { run("nf4"); }, {"cannot hold nf4"}, ErrorKind::unsupported));
+  EXPECT_TRUE(
+      refuses([&] { run("nf4"); }, {"cannot hold nf4", "int6 or int8"}, ErrorKind::unsupported));
   EXPECT_TRUE(refuses([&] { run("int4", {.keep_float = {"q_porj"}}); }, {"q_porj"}));
   fs::create_directory(result);
   run("int4");

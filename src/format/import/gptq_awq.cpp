@@ -134,6 +134,18 @@ int gptq_bits(const Arguments& arguments, std::int64_t rows, int word_bits) {
   return *bits;
 }
 
+/// The last words may hold more than `cols` codes, but then nothing else than zeros.
+void expect_padding(const Tensor& qweight, std::int64_t cols, int bits, int word_bits) {
+  const auto last = Grid(qweight.bytes(), qweight.rows()).row(qweight.rows() - 1);
+  const std::int64_t used = (cols * bits) - ((qweight.rows() - 1) * word_bits);
+  for (std::int64_t n = 0; n < qweight.cols(); ++n) {
+    for (std::int64_t bit = used; bit < word_bits; ++bit) {
+      require(read_field(last, 1, (n * word_bits) + bit) == 0, "tensor '", qweight.name(),
+              "' has codes beyond K = ", cols, ", the length of g_idx; expected zeros as padding");
+    }
+  }
+}
+
 }  // namespace
 
 PendingMatrix plan_gptq(std::string_view convention, const Arguments& arguments) {
@@ -156,6 +168,7 @@ PendingMatrix plan_gptq(std::string_view convention, const Arguments& arguments)
   require(qweight.rows() == ceil_div(source.cols * bits, word_bits), "tensor '", qweight.name(),
           "' has ", qweight.rows(), " rows; expected ", ceil_div(source.cols * bits, word_bits),
           " for ", bits, "-bit codes and K = ", source.cols, ", the length of g_idx");
+  if (source.group_of_col) expect_padding(qweight, source.cols, bits, word_bits);
   // Early writers left g_idx zeroed unless they had reordered the groups.
   if (source.group_of_col && source.group_of_col->holds_only(0)) source.group_of_col.reset();
   source.set_groups(scales, scales.rows(), arguments.find_integer("group_size", -1));
