@@ -184,7 +184,8 @@ void add_quantize(CLI::App& app, Action& action) {
   add_parsed(command, "--scale-rule", options.scale_rule, parse_scale_rule,
              "standard, no-clipping or least-error [standard]");
   command.add_option("--global-scale", options.global_scale,
-                     "For nvfp4 [from each layer's largest weight]");
+                     "For nvfp4, the factor that multiplies the block scales; the file's "
+                     "weight_global_scale is its inverse [each layer's largest weight / 2688]");
   command
       .add_option("--keep-float", arguments.options.keep_float,
                   "Leave layers whose names contain any of these")

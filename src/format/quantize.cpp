@@ -171,6 +171,40 @@ void check_quantizable(MatrixView weights, const Format& format, const QuantizeO
           *options.global_scale, "; expected a positive finite number");
 }
 
+float largest_magnitude(MatrixView weights, const Context& context) {
+  std::vector<float> of_row(weights.rows);
+  parallel_for(context, weights.rows, 16, [&](std::int64_t begin, std::int64_t end) {
+    std::vector<float> floats(weights.cols);
+    for (std::int64_t row = begin; row < end; ++row) {
+      read_finite_row(weights, row, floats);
+      of_row[row] = Range::of(floats).magnitude();
+    }
+  });
+  return std::ranges::max(of_row);
+}
+
+/// Takes `magnitude` to the largest code at the largest block scale.
+float fitting_global_scale(float magnitude, const Format& format) {
+  float top = format.code == Code::integer ? static_cast<float>(1 << (format.bits - 1)) - 1 : 1;
+  if (const Minifloat* minifloat = minifloat_of(format.code))
+    top = MinifloatCodebook{*minifloat}.largest;
+  return std::max(magnitude / (top * MinifloatCodebook{kE4M3}.largest),
+                  std::numeric_limits<float>::min());
+}
+
+/// Refuses a global scale that halves the largest weight, or makes every block's scale subnormal.
+void check_global_scale(float global, float magnitude, const Format& format) {
+  if (magnitude == 0) return;
+  constexpr float kSmallestNormal = 0x1p-6F;
+  const float fitting = fitting_global_scale(magnitude, format);
+  const float least = fitting / 2;
+  const float most = fitting * (MinifloatCodebook{kE4M3}.largest / kSmallestNormal);
+  require(global >= least && global <= most, "the global scale is ", global,
+          ", with which the E4M3 scales ", global < least ? "saturate" : "underflow",
+          " for weights up to ", magnitude, "; expected ", least, " to ", most,
+          ". It multiplies: compressed-tensors' weight_global_scale is its inverse");
+}
+
 }  // namespace
 
 ScaleRule parse_scale_rule(std::string_view name) {
@@ -186,26 +220,15 @@ ScaleRule parse_scale_rule(std::string_view name) {
 float default_global_scale(std::span<const MatrixView> matrices, const Format& format,
                            const Context& context) {
   float magnitude = 0;
-  for (const MatrixView& weights : matrices) {
-    std::vector<float> of_row(weights.rows);
-    parallel_for(context, weights.rows, 16, [&](std::int64_t begin, std::int64_t end) {
-      std::vector<float> floats(weights.cols);
-      for (std::int64_t row = begin; row < end; ++row) {
-        read_finite_row(weights, row, floats);
-        of_row[row] = Range::of(floats).magnitude();
-      }
-    });
-    magnitude = std::max(magnitude, std::ranges::max(of_row));
-  }
-  float top = format.code == Code::integer ? static_cast<float>(1 << (format.bits - 1)) - 1 : 1;
-  if (const Minifloat* minifloat = minifloat_of(format.code))
-    top = MinifloatCodebook{*minifloat}.largest;
-  const float scale = magnitude / (top * MinifloatCodebook{kE4M3}.largest);
-  return magnitude == 0 ? 1 : std::max(scale, std::numeric_limits<float>::min());
+  for (const MatrixView& weights : matrices)
+    magnitude = std::max(magnitude, largest_magnitude(weights, context));
+  return magnitude == 0 ? 1 : fitting_global_scale(magnitude, format);
 }
 
 QuantizedMatrix quantize(MatrixView weights, const Format& format, const QuantizeOptions& options) {
   check_quantizable(weights, format, options);
+  if (options.global_scale)
+    check_global_scale(*options.global_scale, largest_magnitude(weights, options.context), format);
   MatrixSpec spec{format, weights.rows, weights.cols};
   float global = 1;
   if (format.scale == Scale::e4m3) {

@@ -195,6 +195,9 @@ TEST(Quantize, NamesWhatItCannotDo) {
                       ErrorKind::unsupported));
   EXPECT_TRUE(refuses([&] { quantized(weights, "int4", {.global_scale = 1}); }, {"global scale"}));
   EXPECT_TRUE(refuses([&] { quantized(weights, "nvfp4", {.global_scale = 0}); }, {"positive"}));
+  EXPECT_TRUE(refuses([&] { quantized(weights, "nvfp4", {.global_scale = 26880}); },
+                      {"underflow", "multiplies"}));
+  EXPECT_TRUE(refuses([&] { quantized(weights, "nvfp4", {.global_scale = 1e-6F}); }, {"saturate"}));
   EXPECT_TRUE(refuses([] { parse_scale_rule("best"); }, {"best", "least-error"}));
   weights[kCols + 7] = 1e9;
   EXPECT_TRUE(refuses([&] { quantized(weights, "q4_0"); }, {"too large for f16"}));

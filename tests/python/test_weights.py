@@ -38,7 +38,7 @@ def test_quantize_takes_its_options():
     def error(**options):
         return np.linalg.norm(nybble.quantize(w, "nvfp4", **options).dequantize() - w)
 
-    assert error(scale_rule="least-error") < error() < error(global_scale=1e-4)
+    assert error(scale_rule="least-error") < error() < error(global_scale=30)
 
 
 def test_from_tensors_takes_arrays_and_numbers():
@@ -50,6 +50,8 @@ def test_from_tensors_takes_arrays_and_numbers():
             "nvfp4", codes=codes, scales=scales, global_scale=half, global_divisor=None
         )
         assert np.array_equal(q.dequantize(), expected)
+    q = nybble.from_tensors("fp8", codes=np.ones((2, 16), ml_dtypes.float8_e4m3fn), scales=0.5)
+    assert np.all(q.dequantize() == 0.5)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +88,8 @@ def test_packing_into_the_callers_memory_keeps_it_alive(q):
         (lambda q: nybble.pack(q.dequantize()), "expected a QuantizedMatrix"),
         (lambda q: nybble.pack(q, "tpu"), "unknown device 'tpu'"),
         (lambda q: nybble.pack(q, out=np.empty(64, np.uint8)), "has 64 bytes"),
+        (lambda q: nybble.quantize(gaussian(2, 64), None), "format is None"),
+        (lambda q: nybble.set_num_threads(1.5), "count is 1.5"),
         (lambda q: q[3], "index is 3"),
         (lambda q: q[::2], "no step"),
         (lambda q: q[5:5], "not empty"),
@@ -178,3 +182,10 @@ def test_published_checkpoints():
     for answer in answers:
         (q,) = nybble.load(next(answer.parent.glob("*.gguf"), answer.parent)).values()
         assert_close(q.dequantize(), np.load(answer), 1e-6)
+
+
+def test_get_gives_its_default_for_a_float_layer(tmp_path):
+    save_model(tmp_path, "fp8", {"head.weight": gaussian(2, 64)})
+    model = nybble.load(tmp_path)
+    assert "head" in model.layers
+    assert (model.get("head"), model.get("absent", 7)) == (None, 7)
