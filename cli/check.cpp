@@ -77,6 +77,7 @@ class LayerChecker {
 
   [[nodiscard]] const Bench& bench() const { return timer_; }
   [[nodiscard]] bool passed() const { return passed_; }
+  [[nodiscard]] bool equals_expected() const { return equals_expected_; }
 
   /// Of stacked experts, every one is checked, and the record gives the worst errors.
   Record check(const LayerInfo& layer) {
@@ -89,7 +90,10 @@ class LayerChecker {
       worst.measurement.error = std::max(worst.measurement.error, next.measurement.error);
       worst.quantization_error = std::max(worst.quantization_error, next.quantization_error);
     }
-    passed_ = passed_ && worst.measurement.passed();
+    const bool passed = worst.measurement.passed() && worst.expected_error.value_or(0) == 0;
+    passed_ = passed_ && passed;
+    Record measured = to_record(worst.measurement);
+    std::ranges::find(measured, "passed", &Field::key)->value = passed;
     return record +
            Record{{"format", worst.format.name()},
                   {"n", layer.rows},
@@ -97,7 +101,7 @@ class LayerChecker {
                   {"experts", layer.experts},
                   {"quantization_error", optional_value(worst.quantization_error)},
                   {"expected_error", optional_value(worst.expected_error)}} +
-           to_record(worst.measurement);
+           measured;
   }
 
  private:
@@ -121,7 +125,7 @@ class LayerChecker {
       const auto expected = read_npy_matrix(arguments_.expected, matrix.rows(), matrix.cols());
       result.expected_error =
           decoded_error(matrix, {expected.data(), DType::f32, matrix.rows(), matrix.cols()});
-      passed_ = passed_ && result.expected_error == 0;
+      equals_expected_ = result.expected_error == 0;
     }
     result.format = matrix.format();
     result.measurement = measure(matrix);
@@ -159,6 +163,7 @@ class LayerChecker {
   Bench verifier_;
   std::vector<KnownTiming> timings_;
   bool passed_ = true;
+  bool equals_expected_ = false;
 };
 
 }  // namespace
@@ -196,7 +201,9 @@ bool run_check(const CheckArguments& arguments) {
   for (const Record& layer : unsupported) {
     print_labelled("unsupported", text_of(layer, "name") + ": " + text_of(layer, "reason"));
   }
-  if (!arguments.expected.empty()) {
+  if (checker.equals_expected()) {
+    print_labelled("decoded", "equals " + printable(arguments.expected));
+  } else if (!arguments.expected.empty()) {
     print_labelled("decoded", "differs from " + printable(arguments.expected) + " by " +
                                   text_of(checked[0], "expected_error", Style::error));
   }

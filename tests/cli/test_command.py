@@ -221,8 +221,10 @@ class Check(CommandTest):
     def test_one_differing_weight_fails_the_comparison(self):
         write_npy(self.expected, self.SHAPE, self.weights)
         self.assertEqual(self.report(*self.compare())["layers"][0]["expected_error"], 0)
+        self.assertIn(" equals ", nybble(*self.compare()).stdout)
         write_npy(self.expected, self.SHAPE, [*self.weights[:-1], self.weights[-1] + 1e-3])
-        self.assertIs(self.report(*self.compare(), status=1)["passed"], False)
+        report = self.report(*self.compare(), status=1)
+        self.assertEqual((report["passed"], report["layers"][0]["passed"]), (False, False))
 
     def test_a_bad_expected_file_is_named(self):
         self.assert_refused(self.compare(), "expected.npy", "opened")
