@@ -2,7 +2,6 @@
 
 #include "nybble/matmul.hpp"
 
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
@@ -20,13 +19,23 @@ constexpr std::array<std::string_view, 5> kActivations = {"none", "relu", "gelu"
                                                           "silu"};
 
 template <class Enum>
-Enum choice(const char* name, std::string_view word, std::span<const std::string_view> words) {
-  const auto found = std::ranges::find(words, word);
+Enum choice(const char* name, nb::handle given, std::span<const std::string_view> words) {
+  std::string_view word;
+  const auto found = nb::try_cast(given, word) ? std::ranges::find(words, word) : words.end();
   if (found != words.end()) return static_cast<Enum>(found - words.begin());
-  std::string message = std::string(name) + " is '" + std::string(word) + "'; expected one of";
+  std::string message = std::string(name) + " is " + nb::repr(given).c_str() + "; expected one of";
   for (const std::string_view known : words) message.append(" '").append(known).append("'");
   refuse(message);
 }
+
+float number(const char* name, nb::handle given) {
+  float value = 0;
+  if (!nb::try_cast(given, value))
+    refuse(std::string(name) + " is " + nb::repr(given).c_str() + "; expected a number");
+  return value;
+}
+
+bool truth(nb::handle given) { return static_cast<bool>(nb::bool_(given)); }
 
 const PackedMatrix& packed_argument(nb::handle p) {
   if (!nb::isinstance<PackedMatrix>(p)) {
@@ -39,10 +48,10 @@ const PackedMatrix& packed_argument(nb::handle p) {
 /// A problem under construction, and the arrays that it points into.
 class Call {
  public:
-  Call(nb::handle x, nb::handle p, std::string_view precision, bool batch_invariant)
+  Call(nb::handle x, nb::handle p, nb::handle precision, nb::handle batch_invariant)
       : b_(packed_argument(p)),
         x_(x, "x"),
-        options_{choice<Precision>("precision", precision, kPrecisions), batch_invariant} {
+        options_{choice<Precision>("precision", precision, kPrecisions), truth(batch_invariant)} {
     x_.expect_device(b_.device());
     problem_.a = x_.matrix();
     problem_.b = &b_;
@@ -72,8 +81,8 @@ class Call {
     if (!PyFloat_Check(alpha.ptr()) && nb::hasattr(alpha, "__dlpack_device__")) {
       epilogue().device_alpha = scalar<float>(operand(alpha_, alpha, "alpha"), ElementType::f32,
                                               "alpha, if an array, must be one float32");
-    } else if (!nb::try_cast(alpha, epilogue().alpha)) {
-      refuse(std::string("alpha is ") + nb::repr(alpha).c_str() + "; expected a number");
+    } else {
+      epilogue().alpha = number("alpha", alpha);
     }
   }
 
@@ -163,21 +172,24 @@ class Call {
   Options options_;
 };
 
-nb::object multiply(nb::handle x, nb::handle p, nb::handle bias, std::string_view precision,
-                    nb::handle out, nb::handle out_dtype, nb::handle alpha,
-                    std::optional<float> beta, nb::handle c,
-                    std::optional<std::string_view> activation, bool gated, nb::handle rows,
-                    bool batch_invariant) {
+nb::object multiply(nb::handle x, nb::handle p, nb::handle bias, nb::handle precision,
+                    nb::handle out, nb::handle out_dtype, nb::handle alpha, nb::handle beta,
+                    nb::handle c, nb::handle activation, nb::handle gated, nb::handle rows,
+                    nb::handle batch_invariant) {
   Call call(x, p, precision, batch_invariant);
   Epilogue& epilogue = call.epilogue();
-  epilogue.beta = beta.value_or(c.is_none() ? 0 : 1);
+  epilogue.beta = c.is_none() ? 0 : 1;
+  if (!beta.is_none()) epilogue.beta = number("beta", beta);
   if (epilogue.beta != 0 && c.is_none()) refuse("beta is not 0, but there is no c for it to scale");
-  if (activation) epilogue.activation = choice<Activation>("activation", *activation, kActivations);
-  epilogue.gated = gated;
+  if (!activation.is_none())
+    epilogue.activation = choice<Activation>("activation", activation, kActivations);
+  epilogue.gated = truth(gated);
   call.set_alpha(alpha);
   if (!bias.is_none()) call.set_bias(bias);
   if (!c.is_none()) call.set_c(c);
   if (!rows.is_none()) call.set_rows(rows);
+  if (!rows.is_none() && out.is_none())
+    refuse("rows is given, but there is no out to hold the other rows");
   return call.run(x, out, out_dtype);
 }
 
@@ -185,12 +197,13 @@ nb::object multiply(nb::handle x, nb::handle p, nb::handle bias, std::string_vie
 
 void bind_matmul(nb::module_& module) {
   const auto any = nb::arg().none();
-  module.def("matmul", multiply, any, any, any, nb::arg(), any, any, any, any, any, any, nb::arg(),
-             any, nb::arg());
-  module.def("kernel_name",
-             [](nb::handle x, nb::handle p, std::string_view precision, bool batch_invariant) {
-               return Call(x, p, precision, batch_invariant).kernel();
-             });
+  module.def("matmul", multiply, any, any, any, any, any, any, any, any, any, any, any, any, any);
+  module.def(
+      "kernel_name",
+      [](nb::handle x, nb::handle p, nb::handle precision, nb::handle batch_invariant) {
+        return Call(x, p, precision, batch_invariant).kernel();
+      },
+      any, any, any, any);
 }
 
 }  // namespace nybble::python

@@ -40,6 +40,13 @@ nb::tuple describe_build() {
                         info.tuned_gpu_kernels);
 }
 
+void set_threads(nb::handle count) {
+  int value = 0;
+  if (!nb::try_cast(count, value))
+    refuse(std::string("count is ") + nb::repr(count).c_str() + "; expected a number of threads");
+  set_num_threads(value);
+}
+
 void bind(nb::module_& module) {
   hooks();  // Imported now, because importing while threads race to a first call could deadlock.
   nb::object error_type = nb::module_::import_("nybble._error").attr("Error");
@@ -51,7 +58,7 @@ void bind(nb::module_& module) {
   module.def("build_info", describe_build);
   module.def("best_device", [] { return best_device().name(); }, "The first GPU, or else 'cpu'.");
   module.def("num_threads", num_threads, "The number of CPU threads that a call may use.");
-  module.def("set_num_threads", set_num_threads, nb::arg("count"),
+  module.def("set_num_threads", set_threads, nb::arg("count").none(),
              "Sets the number of CPU threads. 0 restores the default, one for each CPU.");
   bind_weights(module);
   bind_matmul(module);

@@ -68,6 +68,10 @@ class Checkpoint(Mapping[str, QuantizedMatrix]):
     def __getitem__(self, key: str) -> QuantizedMatrix:
         return self._file.load(*self._address(key))
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """The quantized matrix, or `default` for any key that is not `in` the checkpoint."""
+        return self[key] if key in self else default  # noqa: SIM401 (this is `get`)
+
     def __contains__(self, key: object) -> bool:
         found = self._locate(key)
         if found is None:

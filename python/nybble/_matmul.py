@@ -39,7 +39,7 @@ def matmul(
         c: [..., N] or [N].
         activation: Applied last.
         gated: Takes the rows of W as `interleave` makes them, and returns activation(gate) * up.
-        rows: An array of one int32, read when the kernel runs: how many rows to write.
+        rows: An array of one int32, read when the kernel runs: how many rows of `out` to write.
         batch_invariant: Makes a row's bits independent of the other rows and their number.
     """
     if getattr(x, "requires_grad", False):

@@ -18,6 +18,12 @@ def _quantized(name: str, value: object) -> QuantizedMatrix:
     return value
 
 
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise Error(f"{name} is {value!r}; expected a string")
+    return value
+
+
 def quantize(
     w: Any,
     format: str,
@@ -27,9 +33,11 @@ def quantize(
 ) -> QuantizedMatrix:
     """Rounds float weights [N,K], on any device, to a format such as "int4-g128" or "nvfp4".
 
-    `global_scale` is the factor of nvfp4's block scales; by default it follows from the weights.
+    `global_scale` multiplies nvfp4's block scales; by default it follows from the weights.
     """
-    return _core.quantize(on_host(w), format, scale_rule, global_scale)
+    return _core.quantize(
+        on_host(w), _text("format", format), _text("scale_rule", scale_rule), global_scale
+    )
 
 
 def from_tensors(convention: str, /, **parts: Any) -> QuantizedMatrix:
@@ -41,18 +49,20 @@ def from_tensors(convention: str, /, **parts: Any) -> QuantizedMatrix:
     arrays: dict[str, Any] = {}
     numbers: dict[str, float] = {}
     for name, part in parts.items():
-        if isinstance(part, Real | np.generic) and isinstance(part, SupportsFloat):
+        if name == "scales" and isinstance(part, Real):
+            arrays[name] = np.array([part], np.float32)
+        elif isinstance(part, Real | np.generic) and isinstance(part, SupportsFloat):
             numbers[name] = float(part)
         elif isinstance(part, tuple | list):
             arrays[name] = np.array(part)
         elif part is not None:
             arrays[name] = on_host(part)
-    return _core.from_tensors(convention, arrays, numbers)
+    return _core.from_tensors(_text("convention", convention), arrays, numbers)
 
 
 def random_matrix(format: str, shape: tuple[int, int], seed: int = 0) -> QuantizedMatrix:
     """Seeded random weights in any format, for tests and benchmarks."""
-    return _core.random_matrix(format, *shape, seed)
+    return _core.random_matrix(_text("format", format), *shape, seed)
 
 
 def concatenate(parts: Iterable[QuantizedMatrix]) -> QuantizedMatrix:

@@ -166,12 +166,25 @@ def read_only(array):
         ({"out": gaussian(2, 96), "out_dtype": "f16"}, "out_dtype is float16"),
         ({"out_dtype": np.int8}, "out_dtype is"),
         ({"precision": "best"}, "precision is 'best'; expected one of 'exact' 'fast'"),
+        ({"precision": None}, "precision is None"),
+        ({"beta": "a"}, "beta is 'a'"),
+        ({"rows": np.array(1, np.int32)}, "there is no out"),
+        ({"activation": 3}, "activation is 3"),
         ({"activation": "tanh"}, "activation is 'tanh'"),
     ],
 )
 def test_bad_input_names_its_cause(p, arguments, cause):
     with pytest.raises(nybble.Error, match=cause):
         nybble.matmul(**{"x": gaussian(2, 256), "p": p, **arguments})
+
+
+@pytest.mark.parametrize("yes", [1, np.True_])
+def test_flags_may_be_anything_true(p, yes):
+    x = gaussian(2, 256)
+    y = nybble.matmul(x, p, gated=yes, batch_invariant=yes)
+    assert np.array_equal(y, nybble.matmul(x, p, gated=True, batch_invariant=True))
+    name = nybble.kernel_name(x, p, batch_invariant=yes)
+    assert name == nybble.kernel_name(x, p, batch_invariant=True)
 
 
 def test_the_gil_is_released():
