@@ -53,7 +53,7 @@ TEST(Choice, EveryFormatHasATensorCorePlanThatFitsTheDevice) {
   for (const Capabilities& gpu : kTensorCoreGpus) {
     for (const test::Family& family : test::all_families()) {
       for (const auto& [m, n, k] :
-           {std::array{1, 1, 16}, {9, 4096, 4096}, {300, 33, 20000}, {5000, 73448, 576}}) {
+           {std::array{1, 1, 32}, {9, 4096, 4096}, {300, 33, 20000}, {5000, 73448, 576}}) {
         const Plan plan = choose(gpu, {family.spec(n, k), DType::f16, m, true});
         EXPECT_EQ(plan.loop, gpu.loop) << family << " on sm_" << gpu.architecture << " at M=" << m;
         EXPECT_LE(plan.shared_bytes, gpu.shared_bytes) << plan.name();
@@ -89,6 +89,7 @@ TEST(Choice, ThePlainKernelServesWhatIsLeft) {
   reduced.schemes = 1U << scheme_index("e2m1_nv");
   EXPECT_EQ(choose(reduced, job).name(), "plain/int4");
   EXPECT_EQ(choose(kT4, job).name(), "plain/int4");
+  EXPECT_EQ(choose(kH100, {{job.b.format, 11, 9}, DType::bf16, 8}).name(), "plain/int4");
   EXPECT_EQ(choose(kH100, {job.b, DType::f32, 8}).name(), "plain/int4");
 }
 

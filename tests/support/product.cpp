@@ -32,11 +32,12 @@ std::string forced_path(Device device) {
   return cpu ? forced : "sm_" + forced;
 }
 
-bool is_due(const std::string& kernel, Device device, DType a) {
+bool is_due(const std::string& kernel, Device device, const Case& test) {
   static const std::string path = forced_path(device);
   static const bool tuned_gpu = build_info().tuned_gpu_kernels;
   const bool cpu = device.kind == DeviceKind::cpu;
-  const bool tuned = cpu ? path != "generic" : tuned_gpu && a != DType::f32;
+  const bool needs_f32_weights = test.a == DType::f32 || (test.n < 256 && test.k < 32);
+  const bool tuned = cpu ? path != "generic" : tuned_gpu && !needs_f32_weights;
   const std::string prefix = (cpu ? "cpu/" : "cuda/") + path + '/';
   return kernel.starts_with(prefix) && !(tuned && kernel.starts_with(prefix + "plain"));
 }
@@ -130,7 +131,7 @@ double Product::bound() const {
 
 testing::AssertionResult Product::verify() {
   const auto failure = [this] { return testing::AssertionFailure() << describe() << ": "; };
-  if (case_.m != 0 && !is_due(kernel_name(problem_, options_), device_, case_.a)) {
+  if (case_.m != 0 && !is_due(kernel_name(problem_, options_), device_, case_)) {
     return failure() << "expected the forced path, and a tuned loop where it has one";
   }
   const auto rows = std::clamp<std::int64_t>(case_.device_rows.value_or(INT32_MAX), 0, case_.m);

@@ -175,7 +175,7 @@ Job job_of(const Problem& problem, const Options& options) {
 
 std::size_t Gpu::workspace_size(const Problem& problem, const Options& options) const {
   const Job job = job_of(problem, options);
-  if (!runs_on_tensor_cores(capabilities_, job.b.format, job.type))
+  if (!runs_on_tensor_cores(capabilities_, job))
     return Scratch(problem, DType::f32, false, 0).size();
   return Scratch(problem, job.type, may_use_fp8(capabilities_, job),
                  partials_limit(capabilities_, job.b, job.tokens))

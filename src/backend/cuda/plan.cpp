@@ -226,8 +226,11 @@ int resident_blocks(const Capabilities& gpu, const Plan& plan) {
       (gpu.shared_bytes + kReserved) / (plan.shared_bytes + kReserved));
 }
 
-bool runs_on_tensor_cores(const Capabilities& gpu, const Format& format, DType type) {
-  return type != DType::f32 && first_scheme(format, gpu.schemes).has_value();
+bool runs_on_tensor_cores(const Capabilities& gpu, const Job& job) {
+  // A few outputs are held to the error bound one by one, and over a few columns the roundings of
+  // 16-bit weights do not average out.
+  const bool tiny = job.b.rows < 256 && job.b.cols < 32;
+  return job.type != DType::f32 && !tiny && first_scheme(job.b.format, gpu.schemes).has_value();
 }
 
 bool may_use_fp8(const Capabilities& gpu, const Job& job) {
@@ -249,7 +252,7 @@ std::size_t partials_limit(const Capabilities& gpu, const MatrixSpec& b, std::in
 
 void for_each_candidate(const Capabilities& gpu, const Job& job,
                         const std::function<void(const Plan&)>& visit) {
-  if (!runs_on_tensor_cores(gpu, job.b.format, job.type)) return;
+  if (!runs_on_tensor_cores(gpu, job)) return;
   const int scheme = first_scheme(job.b.format, gpu.schemes).value();
   for (const int tokens : kTokenTiles) {
     const KernelShape kernel{gpu.loop, tokens};

@@ -56,7 +56,7 @@ struct Plan {
 /// How many of a tensor-core plan's blocks a multiprocessor holds at once.
 int resident_blocks(const Capabilities& gpu, const Plan& plan);
 
-bool runs_on_tensor_cores(const Capabilities& gpu, const Format& format, DType type);
+bool runs_on_tensor_cores(const Capabilities& gpu, const Job& job);
 
 bool may_use_fp8(const Capabilities& gpu, const Job& job);
 
