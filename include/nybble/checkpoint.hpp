@@ -15,6 +15,7 @@
 #include "nybble/format.hpp"
 #include "nybble/quantize.hpp"
 #include "nybble/quantized_matrix.hpp"
+#include "nybble/rearrange.hpp"
 #include "nybble/tensor.hpp"
 #include "nybble/view.hpp"
 
@@ -54,11 +55,16 @@ class NYBBLE_API Checkpoint {
   /// Null if there is no layer of that name.
   [[nodiscard]] const LayerInfo* find(std::string_view name) const;
 
-  // In these three, `expert` must be given for stacked experts, and only for them.
+  // In these four, `expert` must be given for stacked experts, and only for them.
 
   /// Imports a quantized layer.
   [[nodiscard]] QuantizedMatrix load(std::string_view name, std::optional<std::int64_t> expert = {},
                                      const Context& context = {}) const;
+  /// Imports one rank's part of it. From safetensors, little more than the shard's own codes are
+  /// read, unless the scales are double-quantized.
+  [[nodiscard]] QuantizedMatrix load_shard(std::string_view name, const Shard& shard,
+                                           std::optional<std::int64_t> expert = {},
+                                           const Context& context = {}) const;
   /// A float layer as [N,K]: in place, or a copy where the file has it as [K,N].
   [[nodiscard]] FloatMatrix load_float(std::string_view name,
                                        std::optional<std::int64_t> expert = {}) const;

@@ -79,10 +79,24 @@ const LayerInfo* Checkpoint::find(std::string_view name) const {
 
 QuantizedMatrix Checkpoint::load(std::string_view name, std::optional<std::int64_t> expert,
                                  const Context& context) const {
+  const LayerInfo& info = contents_->layer(name, expert).info;
+  return load_shard(name, {0, info.rows, 0, info.cols}, expert, context);
+}
+
+QuantizedMatrix Checkpoint::load_shard(std::string_view name, const Shard& shard,
+                                       std::optional<std::int64_t> expert,
+                                       const Context& context) const {
   const Layer& layer = contents_->layer(name, expert);
   require(layer.info.kind == LayerKind::quantized, "layer '", name, "' is not quantized; it holds ",
           layer.info.source, " weights");
-  return within(layer.place(), [&] { return layer.plan(expert.value_or(0)).import(context); });
+  const auto [row_begin, row_end, col_begin, col_end] = shard;
+  require(row_begin >= 0 && row_begin < row_end && row_end <= layer.info.rows && col_begin >= 0 &&
+              col_begin < col_end && col_end <= layer.info.cols,
+          "the shard has rows [", row_begin, ",", row_end, ") and columns [", col_begin, ",",
+          col_end, "); expected a part of layer '", name, "', which is [", layer.info.rows, ",",
+          layer.info.cols, "]");
+  return within(layer.place(),
+                [&] { return layer.plan(expert.value_or(0)).import(shard, context); });
 }
 
 FloatMatrix Checkpoint::load_float(std::string_view name,

@@ -225,6 +225,16 @@ QuantizedMatrix slice_cols(const QuantizedMatrix& matrix, std::int64_t begin, st
   return build({&piece, 1}, context);
 }
 
+QuantizedMatrix slice(const QuantizedMatrix& matrix, const Shard& shard, const Context& context) {
+  check_range("rows", shard.row_begin, shard.row_end, matrix.rows());
+  check_range("columns", shard.col_begin, shard.col_end, matrix.cols());
+  const std::int64_t rows = shard.row_end - shard.row_begin;
+  if (rows == matrix.rows() && shard.col_end - shard.col_begin == matrix.cols()) return matrix;
+  const Piece piece{&matrix, sources_of(matrix, shard.col_begin, shard.col_end), shard.row_begin,
+                    rows};
+  return build({&piece, 1}, context);
+}
+
 QuantizedMatrix concatenate(std::span<const QuantizedMatrix> parts, const Context& context) {
   require(!parts.empty(), "there is nothing to concatenate; expected at least one matrix");
   std::vector<Piece> pieces;

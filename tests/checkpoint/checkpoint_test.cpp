@@ -96,6 +96,59 @@ TEST_F(Checkpoints, TellEachConventionAndShape) {
   }
 }
 
+/// The sample models, and some with several bands of rows, by name.
+std::map<std::string, SampleModel> models_to_cut() {
+  std::map<std::string, SampleModel> models = sample_models();
+  const auto add_tall = [&](const std::string& name, const SampleTensors& changed) {
+    SampleModel& tall = models["tall " + name] = models.at(name);
+    tall.tensors.erase("layer.bias");
+    for (const auto& [part, tensor] : changed) tall.tensors.insert_or_assign(part, tensor);
+  };
+  add_tall("gptq", {{"layer.qweight", {"I32", {8, 296}}},
+                    {"layer.qzeros", {"I32", {2, 37}}},
+                    {"layer.scales", {"F16", {2, 296}}}});
+  add_tall("awq", {{"layer.qweight", {"I32", {160, 37}}},
+                   {"layer.qzeros", {"I32", {5, 37}}},
+                   {"layer.scales", {"F16", {5, 296}}}});
+  add_tall("fp8-block", {{"layer.weight", {"F8_E4M3", {296, 100}}},
+                         {"layer.weight_scale_inv", {"F32", {13, 3}}}});
+  add_tall("nvfp4", {{"layer.weight", {"U8", {296, 56}}},
+                     {"layer.weight_scale", {"F8_E4M3", {296, 7}}},
+                     {"layer.weight_scale_2", {"F32", {296}}}});
+  const std::string state = R"({"shape":[296,75],"blocksize":64})";
+  add_tall("bitsandbytes",
+           {{"layer.weight", {"U8", {11100, 1}}},
+            {"layer.weight.absmax", {"F32", {347}}},
+            {"layer.weight.quant_state.bitsandbytes__fp4", {"U8", {std::ssize(state)}, state}}});
+  models.erase("bf16");
+  return models;
+}
+
+TEST_F(Checkpoints, GiveAnyShardTheValuesOfTheWhole) {
+  for (const auto& [source, model] : models_to_cut()) {
+    const Folder own;
+    own.write(model);
+    const Checkpoint checkpoint(own.path());
+    const LayerInfo& layer = *checkpoint.find(model.gguf ? "layer.weight" : "layer");
+    const auto expert = layer.experts != 0 ? std::optional<std::int64_t>(1) : std::nullopt;
+    const std::vector<float> whole = values_of(checkpoint.load(layer.name, expert));
+    const std::int64_t n = layer.rows;
+    const std::int64_t k = layer.cols;
+    for (const Shard& shard : {Shard{n / 2, n, 0, k}, Shard{0, n, 32, k}, Shard{0, n, 0, 32},
+                               Shard{1, n - 1, 5, 38}, Shard{n - 3, n, 33, k - 2}}) {
+      std::vector<float> expected;
+      for (std::int64_t row = shard.row_begin; row < shard.row_end; ++row) {
+        const auto start = whole.begin() + (row * k);
+        expected.insert(expected.end(), start + shard.col_begin, start + shard.col_end);
+      }
+      EXPECT_TRUE(values_of(checkpoint.load_shard(layer.name, shard, expert)) == expected)
+          << source << " from " << shard.row_begin << ", " << shard.col_begin;
+    }
+    EXPECT_TRUE(refuses([&] { (void)checkpoint.load_shard(layer.name, {0, n + 1, 0, k}, expert); },
+                        {"the shard has rows", "expected a part of layer"}));
+  }
+}
+
 TEST_F(Checkpoints, LoadFromShardsWithOrWithoutTheirIndex) {
   folder.write("quantize_config.json", gptq.config);
   folder.write("consolidated.safetensors", "not read");

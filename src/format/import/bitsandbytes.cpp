@@ -14,10 +14,11 @@ namespace nybble {
 namespace {
 
 void read_nibbles(std::span<const std::uint8_t> flat, std::int64_t cols, std::int64_t first_row,
-                  Grid<std::uint8_t> to) {
+                  std::int64_t first_byte, Grid<std::uint8_t> to) {
+  const std::int64_t count = std::min(cols - (2 * first_byte), 2 * to.cols());
   for (std::int64_t i = 0; i < to.rows(); ++i) {
-    const std::int64_t start = (first_row + i) * cols;
-    const auto from = flat.subspan(start / 2, ceil_div(cols, 2));
+    const std::int64_t start = ((first_row + i) * cols) + (2 * first_byte);
+    const auto from = flat.subspan(start / 2, ceil_div((start % 2) + count, 2));
     const auto stream = to.row(i);
     if (start % 2 == 0) {
       std::ranges::transform(from, stream.begin(), [](std::uint8_t pair) {
@@ -25,8 +26,8 @@ void read_nibbles(std::span<const std::uint8_t> flat, std::int64_t cols, std::in
       });
       continue;
     }
-    for (std::size_t j = 0; j < from.size(); ++j) {
-      stream[j] = (from[j] & 0x0FU) | (j + 1 < from.size() ? from[j + 1] & 0xF0U : 0);
+    for (std::int64_t j = 0; j < ceil_div(count, 2); ++j) {
+      stream[j] = (from[j] & 0x0FU) | (j + 1 < std::ssize(from) ? from[j + 1] & 0xF0U : 0);
     }
   }
 }

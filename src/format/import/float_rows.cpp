@@ -22,12 +22,14 @@ void expect_byte_codes(const Tensor& codes, const Format& format) {
   }
 }
 
-RowReader one_code_a_byte(const Tensor& codes, int bits) {
+CodeReader one_code_a_byte(const Tensor& codes, int bits) {
   return [from = Grid(codes.bytes(), codes.rows()), name = codes.name(), bits](
-             std::int64_t first_row, Grid<std::uint8_t> to) {
-    std::vector<std::uint8_t> padded(round_up(from.cols(), 8));
+             std::int64_t first_row, std::int64_t first_byte, Grid<std::uint8_t> to) {
+    const std::int64_t first = first_byte * 8 / bits;
+    const std::int64_t count = std::min(from.cols() - first, to.cols() * 8 / bits);
+    std::vector<std::uint8_t> padded(round_up(count, 8));
     for (std::int64_t i = 0; i < to.rows(); ++i) {
-      std::ranges::copy(from.row(first_row + i), padded.begin());
+      std::ranges::copy(from.row(first_row + i).subspan(first, count), padded.begin());
       const int largest = std::ranges::max(padded);
       require(largest < (1 << bits), "tensor '", name, "' holds ", largest, "; expected one ", bits,
               "-bit code in each byte");
@@ -56,7 +58,8 @@ PendingMatrix plan_microscaled(std::string_view convention, const Arguments& arg
   source.cols = unpacked ? codes.cols() : codes.cols() * 8 / format.bits;
   scales.expect_shape({source.rows, ceil_div(source.cols, format.group)});
   source.set_groups(scales, ceil_div(source.cols, format.group), format.group);
-  source.read_codes = unpacked ? one_code_a_byte(codes, format.bits) : rows_of(codes, source.rows);
+  source.read_codes =
+      unpacked ? one_code_a_byte(codes, format.bits) : streams_of(codes, source.rows);
   source.read_scales = rows_of(scales, source.rows);
   source.global_scale = GlobalScale::from(arguments, source.rows);
   return pending(std::move(source));
@@ -68,7 +71,7 @@ PendingMatrix plan_fp8(std::string_view convention, const Arguments& arguments) 
   Source source{
       {codes.type() == ElementType::e5m2 ? Code::e5m2 : Code::e4m3, 8}, codes.rows(), codes.cols()};
   expect_byte_codes(codes, source.format);
-  source.read_codes = rows_of(codes, source.rows);
+  source.read_codes = streams_of(codes, source.rows);
   if (convention == "fp8") {
     source.set_float_scales(scales, arguments);
     return pending(std::move(source));

@@ -212,13 +212,14 @@ PendingMatrix plan_ggml_blocks(std::string_view convention, const Arguments& arg
                         blocks.cols() / type.bytes * type.cols, global_scale.role};
   spec.validate();
   return {spec.rows, spec.cols,
-          [=, from = Grid(blocks.bytes(), spec.rows)](const Context& context) {
-            return QuantizedMatrix(spec, [&](const MutablePlanes& planes) {
+          [=, from = Grid(blocks.bytes(), spec.rows)](const Shard& shard, const Context& context) {
+            const QuantizedMatrix whole(spec, [&](const MutablePlanes& planes) {
               if (spec.format.code == Code::iq4)
                 std::ranges::copy(kIq4Table, planes.code_table.begin());
               global_scale.fill(planes.row_factors);
               type.read(from, spec, planes, context);
             });
+            return slice(whole, shard, context);
           }};
 }
 

@@ -43,32 +43,47 @@ void transpose(std::int64_t words, Grid<std::uint8_t> to, const Read& read) {
   }
 }
 
-template <class Word>
-RowReader columns_of_words(const Tensor& tensor) {
-  return
-      [from = Grid(tensor.bytes(), tensor.rows())](std::int64_t first_row, Grid<std::uint8_t> to) {
-        transpose<Word>(from.rows(), to, [&](std::int64_t i, std::array<Word, kBandRows>& line) {
-          const std::int64_t start = first_row * std::int64_t{sizeof(Word)};
-          const std::int64_t size = to.rows() * std::int64_t{sizeof(Word)};
-          prefetch(&from(std::min(i + (kLinesAhead / 4), from.rows() - 1), start), size);
-          std::memcpy(line.data(), &from(i, start), size);
-        });
-      };
+/// `count` rows from `first` on, or as many as there are.
+Grid<const std::uint8_t> at_most(Grid<const std::uint8_t> grid, std::int64_t first,
+                                 std::int64_t count) {
+  return grid.band(first, std::min(count, grid.rows() - first));
 }
 
-RowReader columns_of(const Tensor& tensor) {
+template <class Word>
+void read_columns(Grid<const std::uint8_t> words, std::int64_t first_row, std::int64_t first_byte,
+                  Grid<std::uint8_t> to) {
+  constexpr std::int64_t kWordBytes = sizeof(Word);
+  const auto from = at_most(words, first_byte / kWordBytes, to.cols() / kWordBytes);
+  transpose<Word>(from.rows(), to, [&](std::int64_t i, std::array<Word, kBandRows>& line) {
+    const std::int64_t start = first_row * kWordBytes;
+    const std::int64_t size = to.rows() * kWordBytes;
+    prefetch(&from(std::min(i + (kLinesAhead / 4), from.rows() - 1), start), size);
+    std::memcpy(line.data(), &from(i, start), size);
+  });
+}
+
+CodeReader columns_of(const Tensor& tensor) {
+  const Grid words(tensor.bytes(), tensor.rows());
   switch (size_of(tensor.type())) {
-    case 1: return columns_of_words<std::uint8_t>(tensor);
-    case 2: return columns_of_words<std::uint16_t>(tensor);
-    case 4: return columns_of_words<std::uint32_t>(tensor);
-    default: return columns_of_words<std::uint64_t>(tensor);
+    case 1: return std::bind_front(read_columns<std::uint8_t>, words);
+    case 2: return std::bind_front(read_columns<std::uint16_t>, words);
+    case 4: return std::bind_front(read_columns<std::uint32_t>, words);
+    default: return std::bind_front(read_columns<std::uint64_t>, words);
   }
+}
+
+RowReader whole_columns_of(const Tensor& tensor) {
+  return [read = columns_of(tensor)](std::int64_t first_row, Grid<std::uint8_t> to) {
+    read(first_row, 0, to);
+  };
 }
 
 /// The nibble of an AWQ word that holds each of its eight columns.
 constexpr std::array<int, 8> kAwqNibble = {0, 4, 1, 5, 2, 6, 3, 7};
 
-void read_awq_codes(Grid<const std::uint8_t> from, std::int64_t first_row, Grid<std::uint8_t> to) {
+void read_awq_codes(Grid<const std::uint8_t> columns, std::int64_t first_row,
+                    std::int64_t first_byte, Grid<std::uint8_t> to) {
+  const auto from = at_most(columns, 2 * first_byte, 2 * to.cols());
   static_assert(kBandRows == 8 * NibbleSquares::kCount);
   NibbleSquares squares;
   const auto read = [&](std::int64_t i, std::array<std::uint32_t, kBandRows>& line) {
@@ -178,13 +193,13 @@ PendingMatrix plan_gptq(std::string_view convention, const Arguments& arguments)
   const GptqZeros zeros{
       {qzeros.bytes(), source.groups}, bits, v1 ? 1 : 0, borrow ? word_bits / bits : 1};
   source.read_codes = columns_of(qweight);
-  source.read_scales = columns_of(scales);
+  source.read_scales = whole_columns_of(scales);
   source.read_offsets = zeros;
 
   // A few asymmetric zero points could all be equal by chance.
   const bool check_label =
       arguments.find_integer("sym", 0).value_or(rows * source.groups >= 64 ? 1 : 0) != 0;
-  return {rows, source.cols, [=, name = qzeros.name()](const Context& context) {
+  return {rows, source.cols, [=, name = qzeros.name()](const Shard& shard, const Context& context) {
             const int middle = 1 << (bits - 1);
             const std::optional<int> stored = zeros.only_stored_value(rows);
             require(!check_label || stored != (v1 ? middle : middle - 1), "tensor '", name,
@@ -192,7 +207,7 @@ PendingMatrix plan_gptq(std::string_view convention, const Arguments& arguments)
                     " does, but its format is given as ", v1 ? "gptq" : "gptq_v2");
             Source checked = source;
             if (stored == middle - zeros.stored_less) checked.format.offset = Offset::none;
-            return assemble(checked, context);
+            return assemble(checked, shard, context);
           }};
 }
 
@@ -213,7 +228,7 @@ PendingMatrix plan_awq(std::string_view /*convention*/, const Arguments& argumen
   qzeros.expect_shape({scales.rows(), qweight.cols()});
   source.set_groups(scales, scales.rows(), arguments.find_integer("group_size", -1));
   source.read_codes = std::bind_front(read_awq_codes, Grid(qweight.bytes(), source.cols));
-  source.read_scales = columns_of(scales);
+  source.read_scales = whole_columns_of(scales);
   source.read_offsets = [zeros = Grid(qzeros.bytes(), source.groups)](std::int64_t first_row,
                                                                       Grid<std::uint8_t> to) {
     for (std::int64_t g = 0; g < to.cols(); ++g) {

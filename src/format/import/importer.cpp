@@ -108,7 +108,8 @@ QuantizedMatrix from_tensors(std::string_view convention, const NamedTensors& te
     require(!numbers.contains(name), "'", name, "' is given both as a tensor and as a number");
     arguments.tensors.try_emplace(name, name, view);
   }
-  return plan_import(lower, arguments).import(context);
+  const PendingMatrix matrix = plan_import(lower, arguments);
+  return matrix.import({0, matrix.rows, 0, matrix.cols}, context);
 }
 
 }  // namespace nybble

@@ -12,6 +12,7 @@
 
 #include "format/import/tensor.hpp"
 #include "nybble/import.hpp"
+#include "nybble/rearrange.hpp"
 
 namespace nybble {
 
@@ -32,7 +33,8 @@ struct Arguments {
 struct PendingMatrix {
   std::int64_t rows = 0;
   std::int64_t cols = 0;
-  std::function<QuantizedMatrix(const Context&)> import;
+  /// The shard must lie within the weight.
+  std::function<QuantizedMatrix(const Shard&, const Context&)> import;
 };
 
 /// The first half of the importer that `from_tensors` calls `convention`.

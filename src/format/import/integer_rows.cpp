@@ -12,22 +12,22 @@ namespace nybble {
 namespace {
 
 /// Signed bytes as unsigned codes.
-RowReader biased(RowReader read, int bits) {
-  return [read = std::move(read), bits](std::int64_t first_row, Grid<std::uint8_t> to) {
-    read(first_row, to);
-    const unsigned middle = 1U << (bits - 1);
-    for (std::int64_t i = 0; i < to.rows(); ++i) {
-      for (std::uint8_t& code : to.row(i)) code += middle;
-    }
-  };
+void make_unsigned(Grid<std::uint8_t> bytes, int bits) {
+  const unsigned middle = 1U << (bits - 1);
+  for (std::int64_t i = 0; i < bytes.rows(); ++i) {
+    for (std::uint8_t& code : bytes.row(i)) code += middle;
+  }
 }
 
 void set_signed_zeros(Source& source, const Tensor& zeros, std::int64_t scale_rows) {
   zeros.expect_type({ElementType::i8});
   zeros.expect_shape({scale_rows, source.groups});
   source.format.offset = Offset::zero_point;
-  source.read_offsets =
-      biased(rows_of(zeros, scale_rows, source.rows / scale_rows), source.format.bits);
+  source.read_offsets = [read = rows_of(zeros, scale_rows, source.rows / scale_rows),
+                         bits = source.format.bits](std::int64_t first_row, Grid<std::uint8_t> to) {
+    read(first_row, to);
+    make_unsigned(to, bits);
+  };
 }
 
 /// compressed-tensors packs zero points down N, in 32-bit words.
@@ -114,7 +114,7 @@ PendingMatrix plan_pack_quantized(std::string_view /*convention*/, const Argumen
          " bits in each word, as older compressed-tensors wrote them; save it with a current one");
   }
   packed.expect_shape({source.rows, words});
-  source.read_codes = rows_of(packed, source.rows);
+  source.read_codes = streams_of(packed, source.rows);
   if (const auto g_idx = arguments.find("weight_g_idx")) {
     g_idx->expect_shape({source.cols});
     // It is created full of -1, and stays so unless groups are reordered.
@@ -138,7 +138,11 @@ PendingMatrix plan_int8(std::string_view /*convention*/, const Arguments& argume
   const Tensor& codes = arguments.tensor("codes");
   codes.expect_type({ElementType::i8});
   Source source{{Code::integer, 8}, codes.rows(), codes.cols()};
-  source.read_codes = biased(rows_of(codes, source.rows), 8);
+  source.read_codes = [read = streams_of(codes, source.rows)](
+                          std::int64_t first_row, std::int64_t first_byte, Grid<std::uint8_t> to) {
+    read(first_row, first_byte, to);
+    make_unsigned(to, 8);
+  };
   const std::int64_t scale_rows = source.set_float_scales(arguments.tensor("scales"), arguments);
   if (const auto zeros = arguments.find("zero_points"))
     set_signed_zeros(source, *zeros, scale_rows);
@@ -172,7 +176,7 @@ PendingMatrix plan_matmul_nbits(std::string_view /*convention*/, const Arguments
     source.group_of_col->expect_shape({source.cols});
   }
   source.set_groups(scales, blocks, block_size);
-  source.read_codes = rows_of(codes, source.rows);
+  source.read_codes = streams_of(codes, source.rows);
   source.read_scales = rows_of(scales, source.rows);
   if (const auto zeros = arguments.find("zero_points")) set_nbits_zeros(source, *zeros, scales);
   return pending(std::move(source));

@@ -29,24 +29,30 @@ Band band_of(const MutablePlanes& planes, std::int64_t rows, std::int64_t begin,
   return {cut(planes.codes), cut(planes.scales), cut(planes.offsets)};
 }
 
-void read_band(const Source& source, std::int64_t first_row, const Band& band) {
-  source.read_codes(first_row, band.codes);
+/// Where reading begins for a shard: at a whole number of words, whatever the width of the codes.
+std::int64_t first_col_read(const Shard& shard) { return shard.col_begin / 32 * 32; }
+
+/// Reads the codes of the shard's columns, and the scales and offsets of whole rows.
+void read_band(const Source& source, const Shard& shard, std::int64_t first_row, const Band& band) {
+  const int bits = source.format.bits;
+  source.read_codes(first_row, first_col_read(shard) * bits / 8, band.codes);
   for (std::int64_t i = 0; i < band.codes.rows(); ++i) {
-    clear_padding(band.codes.row(i), source.cols * source.format.bits);
+    clear_padding(band.codes.row(i), (shard.col_end - first_col_read(shard)) * bits);
   }
   source.read_scales(first_row, band.scales);
   if (band.offsets.cols() != 0) source.read_offsets(first_row, band.offsets);
 }
 
-void read_regrouped(const Source& source, const Regrouping& regrouping, std::int64_t first_row,
-                    const Band& to) {
+void read_regrouped(const Source& source, const Shard& shard, const Regrouping& regrouping,
+                    std::int64_t first_row, const Band& to) {
   const Format& format = source.format;
   const std::int64_t rows = to.codes.rows();
-  std::vector<std::uint8_t> codes(rows * MatrixSpec{format, rows, source.cols}.code_stride());
+  const std::int64_t cols = shard.col_end - first_col_read(shard);
+  std::vector<std::uint8_t> codes(rows * MatrixSpec{format, rows, cols}.code_stride());
   std::vector<std::uint8_t> scales(rows * source.groups * format.scale_bytes());
   std::vector<std::uint8_t> offsets(rows * source.groups * format.offset_bytes());
   const Band from{{codes, rows}, {scales, rows}, {offsets, rows}};
-  read_band(source, first_row, from);
+  read_band(source, shard, first_row, from);
 
   regrouping.move_codes({codes, rows}, to.codes);
   const auto groups = regrouping.source_groups();
@@ -58,17 +64,17 @@ void read_regrouped(const Source& source, const Regrouping& regrouping, std::int
   }
 }
 
-std::vector<std::int32_t> groups_of_columns(const Source& source) {
-  std::vector<std::int32_t> groups(source.cols);
+std::vector<std::int32_t> groups_of_columns(const Source& source, const Shard& shard) {
+  std::vector<std::int32_t> groups(shard.col_end - shard.col_begin);
   const std::int64_t size = source.group_size != 0 ? source.group_size : source.cols;
-  for (std::int64_t k = 0; k < source.cols; ++k) {
-    groups[k] = static_cast<std::int32_t>(k / size);
+  for (std::int64_t k = shard.col_begin; k < shard.col_end; ++k) {
+    groups[k - shard.col_begin] = static_cast<std::int32_t>(k / size);
     if (!source.group_of_col) continue;
     const double group = source.group_of_col->at(k);
     require(group >= 0 && group < static_cast<double>(source.groups), "tensor '",
             source.group_of_col->name(), "' holds ", group, " at index ", k,
             "; expected a group from 0 to ", source.groups - 1);
-    groups[k] = static_cast<std::int32_t>(group);
+    groups[k - shard.col_begin] = static_cast<std::int32_t>(group);
   }
   return groups;
 }
@@ -82,6 +88,43 @@ std::optional<int> infer_group_size(std::int64_t cols, std::int64_t count) {
   if (power_fits && (!even_fits || power == least)) return power;
   if (even_fits && !power_fits) return least;
   return std::nullopt;
+}
+
+/// For a shard whose rows are whole bands.
+QuantizedMatrix assemble_bands(const Source& source, const Shard& shard, const Context& context) {
+  MatrixSpec spec{source.format, shard.row_end - shard.row_begin, shard.col_end - shard.col_begin,
+                  source.global_scale.role};
+  spec.format.scale_rows = static_cast<int>(std::gcd(spec.format.scale_rows, shard.row_begin));
+  spec.format.group = source.group_size % 16 == 0 ? static_cast<int>(source.group_size) : 0;
+  ColumnSources sources{std::vector<std::int32_t>(spec.cols), groups_of_columns(source, shard)};
+  std::iota(sources.position.begin(), sources.position.end(),
+            static_cast<std::int32_t>(shard.col_begin - first_col_read(shard)));
+
+  bool regular = spec.cols == source.cols && spec.groups() == source.groups;
+  for (std::int64_t k = 0; regular && k < source.cols; ++k) {
+    regular = sources.group[k] == k / spec.group_cols();
+  }
+  ColumnOrder order;
+  std::optional<Regrouping> regrouping;
+  if (!regular) {
+    order = order_by_label(sources.group, spec.format);
+    regrouping.emplace(order, sources, spec.format.bits);
+    spec.format.group = order.group;
+    spec.permuted_cols = order.permuted_cols();
+  }
+  return {spec, [&](const MutablePlanes& planes) {
+            if (source.fill_tables) source.fill_tables(planes);
+            source.global_scale.fill(planes.row_factors, shard.row_begin);
+            std::copy_n(order.columns.begin(), spec.permuted_cols, planes.permutation.begin());
+            parallel_for(context, spec.rows, kBandRows, [&](std::int64_t begin, std::int64_t end) {
+              const Band band = band_of(planes, spec.rows, begin, end);
+              if (regrouping) {
+                read_regrouped(source, shard, *regrouping, shard.row_begin + begin, band);
+              } else {
+                read_band(source, shard, shard.row_begin + begin, band);
+              }
+            });
+          }};
 }
 
 }  // namespace
@@ -109,9 +152,9 @@ GlobalScale GlobalScale::from(const Arguments& arguments, std::int64_t rows) {
   return scale;
 }
 
-void GlobalScale::fill(std::span<float> row_factors) const {
+void GlobalScale::fill(std::span<float> row_factors, std::int64_t first_row) const {
   for (std::size_t row = 0; row < row_factors.size(); ++row) {
-    row_factors[row] = factors[factors.size() == 1 ? 0 : row];
+    row_factors[row] = factors[factors.size() == 1 ? 0 : first_row + row];
   }
 }
 
@@ -147,43 +190,23 @@ std::int64_t Source::set_float_scales(const Tensor& scales, const Arguments& arg
   return scale_rows;
 }
 
-QuantizedMatrix assemble(const Source& source, const Context& context) {
-  MatrixSpec spec{source.format, source.rows, source.cols, source.global_scale.role};
-  spec.format.group = source.group_size % 16 == 0 ? static_cast<int>(source.group_size) : 0;
-  ColumnSources sources{std::vector<std::int32_t>(source.cols), groups_of_columns(source)};
-  std::iota(sources.position.begin(), sources.position.end(), 0);
-
-  bool regular = spec.groups() == source.groups;
-  for (std::int64_t k = 0; regular && k < source.cols; ++k) {
-    regular = sources.group[k] == k / spec.group_cols();
-  }
-  ColumnOrder order;
-  std::optional<Regrouping> regrouping;
-  if (!regular) {
-    order = order_by_label(sources.group, spec.format);
-    regrouping.emplace(order, sources, spec.format.bits);
-    spec.format.group = order.group;
-    spec.permuted_cols = order.permuted_cols();
-  }
-  return {spec, [&](const MutablePlanes& planes) {
-            if (source.fill_tables) source.fill_tables(planes);
-            source.global_scale.fill(planes.row_factors);
-            std::copy_n(order.columns.begin(), spec.permuted_cols, planes.permutation.begin());
-            parallel_for(context, spec.rows, kBandRows, [&](std::int64_t begin, std::int64_t end) {
-              const Band band = band_of(planes, spec.rows, begin, end);
-              if (regrouping) {
-                read_regrouped(source, *regrouping, begin, band);
-              } else {
-                read_band(source, begin, band);
-              }
-            });
-          }};
+QuantizedMatrix assemble(const Source& source, const Shard& shard, const Context& context) {
+  Shard read = {shard.row_begin / kBandRows * kBandRows,
+                std::min(round_up(shard.row_end, kBandRows), source.rows), shard.col_begin,
+                shard.col_end};
+  // Nested scales are counted over the whole matrix.
+  if (source.format.scale == Scale::nested) read = {0, source.rows, 0, source.cols};
+  return slice(assemble_bands(source, read, context),
+               {shard.row_begin - read.row_begin, shard.row_end - read.row_begin,
+                shard.col_begin - read.col_begin, shard.col_end - read.col_begin},
+               context);
 }
 
 PendingMatrix pending(Source source) {
   MatrixSpec{{}, source.rows, source.cols}.validate();
-  return {source.rows, source.cols, [source = std::move(source)](const Context& context) {
-            return assemble(source, context);
+  return {source.rows, source.cols,
+          [source = std::move(source)](const Shard& shard, const Context& context) {
+            return assemble(source, shard, context);
           }};
 }
 
@@ -192,6 +215,16 @@ RowReader rows_of(const Tensor& tensor, std::int64_t row_count, std::int64_t rep
                                                           Grid<std::uint8_t> to) {
     for (std::int64_t i = 0; i < to.rows(); ++i) {
       std::copy_n(from.row((first_row + i) / repeat).begin(), std::min(from.cols(), to.cols()),
+                  to.row(i).begin());
+    }
+  };
+}
+
+CodeReader streams_of(const Tensor& tensor, std::int64_t row_count) {
+  return [from = Grid(tensor.bytes(), row_count)](std::int64_t first_row, std::int64_t first_byte,
+                                                  Grid<std::uint8_t> to) {
+    for (std::int64_t i = 0; i < to.rows(); ++i) {
+      std::copy_n(&from(first_row + i, first_byte), std::min(from.cols() - first_byte, to.cols()),
                   to.row(i).begin());
     }
   };
