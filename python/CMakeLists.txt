@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(nybble_python NOMINSIZE NB_DOMAIN nybble NB_SUPPRESS_WARNINGS
-  binding/array.cpp binding/matmul.cpp binding/module.cpp binding/weights.cpp)
+  binding/array.cpp binding/matmul.cpp binding/module.cpp binding/state.cpp binding/weights.cpp)
 target_link_libraries(nybble_python PRIVATE nybble::nybble)
 # nanobind's own sources are not ours to keep free of warnings.
 get_target_property(runtime nybble_python LINK_LIBRARIES)
@@ -18,6 +18,7 @@ set_target_properties(nybble_python PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${package}
   INSTALL_RPATH ${NYBBLE_ORIGIN}/${CMAKE_INSTALL_LIBDIR})
 file(MAKE_DIRECTORY ${package})
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/nybble/torch ${package}/torch SYMBOLIC)
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/nybble nybble/*.py*)
 foreach(source IN LISTS sources)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/nybble/${source} ${package}/${source} SYMBOLIC)

@@ -5,6 +5,7 @@
 namespace nybble::python {
 
 void bind_weights(nanobind::module_& module);
+void bind_state(nanobind::module_& module);
 void bind_matmul(nanobind::module_& module);
 
 /// Returns `work()`, which other Python threads may run beside.

@@ -83,24 +83,34 @@ PackedMatrix pack_into_array(const QuantizedMatrix& matrix, nb::handle out,
   });
 }
 
-/// `matrix[rows]` or `matrix[rows, cols]`.
-QuantizedMatrix slice_matrix(QuantizedMatrix matrix, nb::handle key) {
+PackedMatrix view_packed(const MatrixSpec& spec, nb::handle memory) {
+  // As for an output, since a contiguous copy would not outlive this call.
+  Array array(memory, "memory", Array::Access::fresh);
+  return {spec, array.device(), array.bytes()};
+}
+
+/// What `[rows]` or `[rows, cols]` selects of an [n,k] weight.
+Shard shard_of(nb::handle key, std::int64_t n, std::int64_t k) {
   const nb::tuple slices =
       nb::isinstance<nb::tuple>(key) ? nb::borrow<nb::tuple>(key) : nb::make_tuple(key);
+  Shard shard{0, n, 0, k};
   for (std::size_t axis = 0; axis < slices.size(); ++axis) {
-    const std::int64_t size = axis == 0 ? matrix.rows() : matrix.cols();
     const bool is_slice = axis < 2 && nb::isinstance<nb::slice>(slices[axis]);
     const auto [begin, end, step, count] =
-        (is_slice ? nb::borrow<nb::slice>(slices[axis]) : nb::slice(0)).compute(size);
+        (is_slice ? nb::borrow<nb::slice>(slices[axis]) : nb::slice(0)).compute(axis == 0 ? n : k);
     if (step != 1 || count == 0) {
       refuse(std::string("the index is ") + nb::repr(key).c_str() +
              "; expected one or two slices, not empty and with no step");
     }
-    if (end - begin == size) continue;
-    const nb::gil_scoped_release unlocked;
-    matrix = axis == 0 ? slice_rows(matrix, begin, end) : slice_cols(matrix, begin, end);
+    (axis == 0 ? shard.row_begin : shard.col_begin) = begin;
+    (axis == 0 ? shard.row_end : shard.col_end) = end;
   }
-  return matrix;
+  return shard;
+}
+
+QuantizedMatrix slice_matrix(const QuantizedMatrix& matrix, nb::handle key) {
+  const Shard shard = shard_of(key, matrix.rows(), matrix.cols());
+  return without_gil([&] { return slice(matrix, shard); });
 }
 
 /// What the two kinds of matrix have in common. Both are immutable.
@@ -113,6 +123,8 @@ nb::class_<Matrix> bind_matrix(nb::module_& module, const char* name, const char
       .def_prop_ro(
           "format", [](const Matrix& self) { return self.spec().format.name(); },
           "The format's name.")
+      .def_prop_ro(
+          "spec", [](const Matrix& self) { return self.spec(); }, "All but its values.")
       .def_prop_ro("nbytes", &Matrix::size, "The bytes that its values take.")
       .def("__copy__", [](nb::handle self) { return nb::borrow(self); })
       .def("__deepcopy__", [](nb::handle self, nb::handle /*memo*/) { return nb::borrow(self); });
@@ -166,12 +178,13 @@ void bind_matrices(nb::module_& module) {
       "interleave",
       [](const QuantizedMatrix& gate, const QuantizedMatrix& up) { return interleave(gate, up); },
       unlocked);
-  module.def("packed_size", [](const QuantizedMatrix& matrix, std::string_view device) {
-    return packed_size(matrix.spec(), Device::parse(device));
+  module.def("packed_size", [](const MatrixSpec& spec, std::string_view device) {
+    return packed_size(spec, Device::parse(device));
   });
   module.def("pack", pack_anew, unlocked);
   module.def("pack_into", pack_into_array, nb::arg(), nb::arg(), nb::arg().none(),
              nb::keep_alive<0, 2>());
+  module.def("view_packed", view_packed, nb::arg(), nb::arg().none(), nb::keep_alive<0, 2>());
 }
 
 // A file's names need not be UTF-8, so they cross as bytes.
@@ -202,6 +215,15 @@ void bind_checkpoint(nb::module_& module) {
             return without_gil([&, layer = to_text(name)] { return self.load(layer, expert); });
           },
           nb::arg(), nb::arg().none())
+      .def(
+          "load_shard",
+          [](const Checkpoint& self, const nb::bytes& name, Expert expert, nb::handle key,
+             std::int64_t rows, std::int64_t cols) {
+            const Shard shard = shard_of(key, rows, cols);
+            return without_gil(
+                [&, layer = to_text(name)] { return self.load_shard(layer, shard, expert); });
+          },
+          nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg())
       .def(
           "load_float",
           [](const Checkpoint& self, const nb::bytes& name, Expert expert) {
@@ -236,6 +258,7 @@ void bind_checkpoint(nb::module_& module) {
 }  // namespace
 
 void bind_weights(nb::module_& module) {
+  bind_state(module);
   bind_matrices(module);
   bind_checkpoint(module);
 }

@@ -5,11 +5,19 @@
 >>> y = nybble.matmul(x, p)  # x @ w.T
 """
 
-from ._checkpoint import Checkpoint, Layer, load
-from ._core import PackedMatrix, QuantizedMatrix, best_device, num_threads, set_num_threads
+from ._checkpoint import Checkpoint, Layer, StoredMatrix, load
+from ._core import (
+    MatrixSpec,
+    PackedMatrix,
+    QuantizedMatrix,
+    best_device,
+    num_threads,
+    set_num_threads,
+)
 from ._error import Error
 from ._machine import BuildInfo, Device, build_info, devices
 from ._matmul import kernel_name, matmul
+from ._state import from_state, to_state
 from ._weights import (
     concatenate,
     from_tensors,
@@ -18,6 +26,7 @@ from ._weights import (
     packed_size,
     quantize,
     random_matrix,
+    view_packed,
 )
 
 __version__ = build_info().version
@@ -28,12 +37,15 @@ __all__ = [
     "Device",
     "Error",
     "Layer",
+    "MatrixSpec",
     "PackedMatrix",
     "QuantizedMatrix",
+    "StoredMatrix",
     "best_device",
     "build_info",
     "concatenate",
     "devices",
+    "from_state",
     "from_tensors",
     "interleave",
     "kernel_name",
@@ -45,4 +57,6 @@ __all__ = [
     "quantize",
     "random_matrix",
     "set_num_threads",
+    "to_state",
+    "view_packed",
 ]

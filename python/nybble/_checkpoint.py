@@ -35,6 +35,20 @@ class Layer(NamedTuple):
     projection: bool  #: A linear layer inside the model's blocks: no embedding, head or router.
 
 
+class StoredMatrix:
+    """A quantized layer that is still on disk. `[a:b]` and `[:, a:b]` read a shard of it."""
+
+    def __init__(
+        self, file: _core.Checkpoint, address: tuple[bytes, int | None], shape: tuple[int, int]
+    ) -> None:
+        self._file = file
+        self._address = address
+        self.shape = shape
+
+    def __getitem__(self, key: slice | tuple[slice, slice]) -> QuantizedMatrix:
+        return self._file.load_shard(*self._address, key, *self.shape)
+
+
 class Checkpoint(Mapping[str, QuantizedMatrix]):
     """A model's quantized weights by name, each read from the file when it is asked for.
 
@@ -93,6 +107,13 @@ class Checkpoint(Mapping[str, QuantizedMatrix]):
 
     def __repr__(self) -> str:
         return f"<Checkpoint of {len(self)} quantized matrices>"
+
+    def stored(self, key: str) -> StoredMatrix:
+        """A quantized layer, of which nothing is read until it is sliced."""
+        address = self._address(key)
+        if key not in self:
+            self[key]  # Raises the error that says why.
+        return StoredMatrix(self._file, address, self.layers[_decode(address[0])].shape)
 
     def float_weight(self, key: str) -> NDArray[np.float32]:
         """A layer that is not quantized, as [N,K]."""

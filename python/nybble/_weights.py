@@ -8,7 +8,7 @@ import numpy as np
 
 from . import _core
 from ._arrays import on_host
-from ._core import PackedMatrix, QuantizedMatrix
+from ._core import MatrixSpec, PackedMatrix, QuantizedMatrix
 from ._error import Error
 
 
@@ -75,9 +75,17 @@ def interleave(gate: QuantizedMatrix, up: QuantizedMatrix) -> QuantizedMatrix:
     return _core.interleave(_quantized("gate", gate), _quantized("up", up))
 
 
-def packed_size(q: QuantizedMatrix, device: object = "cpu") -> int:
+def packed_size(q: QuantizedMatrix | MatrixSpec, device: object = "cpu") -> int:
     """The bytes that `pack` needs on the device."""
-    return _core.packed_size(_quantized("q", q), str(device))
+    spec = q if isinstance(q, MatrixSpec) else _quantized("q", q).spec
+    return _core.packed_size(spec, str(device))
+
+
+def view_packed(spec: MatrixSpec, memory: Any) -> PackedMatrix:
+    """The matrix that `pack(q, out=memory)` left there, or in memory that was copied from there."""
+    if not isinstance(spec, MatrixSpec):
+        raise Error(f"spec is of type {type(spec).__name__}; expected a MatrixSpec")
+    return _core.view_packed(spec, memory)
 
 
 def pack(q: QuantizedMatrix, device: object = None, *, out: Any = None) -> PackedMatrix:

@@ -107,6 +107,16 @@ def test_an_error_has_a_kind_and_survives_a_process_pool(q):
     assert pickle.loads(pickle.dumps(caught.value)).kind == "no_device"
 
 
+def test_a_view_follows_the_packed_bytes(q):
+    size = nybble.packed_size(q.spec)
+    first, second = (a[-a.ctypes.data % 64 :][:size] for a in np.zeros((2, size + 64), np.uint8))
+    nybble.pack(q, out=first)
+    second[:] = first
+    assert nybble.view_packed(nybble.MatrixSpec(str(q.spec)), second).unpack() == q
+    with pytest.raises(nybble.Error, match="expected at least"):
+        nybble.view_packed(q.spec, second[:-1])
+
+
 def save_model(folder, method, tensors):
     names = {"float32": "F32", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "uint8": "U8"}
     header, data = {}, b""
@@ -165,6 +175,17 @@ def test_each_expert_has_a_key(tmp_path):
     assert f"{name}[2]" not in model
     with pytest.raises(nybble.Error, match="expert"):
         model[name]
+
+
+def test_a_shard_is_read_on_its_own(tmp_path):
+    weight = gaussian(300, 96, dtype=ml_dtypes.float8_e4m3fn)
+    tensors = {"proj.weight_scale": gaussian(300, 1), "proj.weight": weight}
+    save_model(tmp_path, "fp8", {**tensors, "head.weight": gaussian(2, 64)})
+    model = nybble.load(tmp_path)
+    assert model.stored("proj").shape == (300, 96)
+    assert model.stored("proj")[130:, 33:70] == model["proj"][130:, 33:70]
+    with pytest.raises(nybble.Error, match="not quantized"):
+        model.stored("head")
 
 
 def test_a_damaged_file_is_named(tmp_path):
