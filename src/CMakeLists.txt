@@ -6,9 +6,15 @@ add_library(nybble_objects OBJECT
   api/c/runtime.cpp
   api/c/weights.cpp
   api/device.cpp
+  api/device_group.cpp
+  api/dispatch.cpp
+  api/experts.cpp
   api/matmul.cpp
+  api/packed_experts.cpp
   api/packed_matrix.cpp
   api/problem_checks.cpp
+  api/regions.cpp
+  api/scaled_view.cpp
   layout/packing.cpp
   layout/tile_order.cpp
   support/os.cpp

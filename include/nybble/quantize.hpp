@@ -17,9 +17,12 @@ enum class ScaleRule : std::uint8_t {
   standard,     ///< The rule of the format's own library or specification.
   no_clipping,  ///< The smallest scale at which no weight lies beyond the last code.
   least_error,  ///< Tries those two and others, and keeps the least squared error.
+  // For small-float codes, these two give that library's codes and scales bit for bit.
+  cutlass,  ///< E8M0 scales round up, so nothing is clipped.
+  torchao,  ///< E8M0 scales round down, as the MX specification has it.
 };
 
-/// Reads "standard", "no-clipping" or "least-error"; '_' may stand for '-'.
+/// Reads an enumerator's name, in which '-' may stand for '_'.
 NYBBLE_API ScaleRule parse_scale_rule(std::string_view name);
 
 struct QuantizeOptions {

@@ -16,14 +16,23 @@ struct Comparison {
   std::int64_t outputs = 0;  ///< How many were compared.
 };
 
-/// Compares D with the same product in float64. Everything is in host memory. If that would take
-/// more than `max_products` multiplications, it compares evenly spread rows and columns, the
-/// first and last among them.
+inline constexpr std::int64_t kReferenceProducts = std::int64_t{1} << 28;
+
+/// Compares D with the same product in float64. Everything is in host memory, and `b` stands for
+/// the problem's B. If that would take more than `max_products` multiplications, it compares evenly
+/// spread rows and columns, the first and last among them.
+///
+/// The error of a block-scaled D is how far the reference lies outside the range of values that
+/// round to its codes and scales, so rounding itself counts for nothing.
+NYBBLE_API Comparison compare_with_reference(const Problem& problem, const QuantizedMatrix& b,
+                                             std::int64_t max_products = kReferenceProducts);
 NYBBLE_API Comparison compare_with_reference(MatrixView a, const QuantizedMatrix& b, MatrixView d,
                                              const Epilogue& epilogue = {},
-                                             std::int64_t max_products = std::int64_t{1} << 28);
+                                             std::int64_t max_products = kReferenceProducts);
 
 /// The error that nybble promises to stay within, for Gaussian activations.
 NYBBLE_API double error_bound(DType a, DType d, Precision precision, Device device = {});
+/// The same for any operands. Block-scaled ones count as f32.
+NYBBLE_API double error_bound(const Problem& problem, Precision precision);
 
 }  // namespace nybble

@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "nybble/device.hpp"
+#include "nybble/device_group.hpp"
+#include "nybble/experts.hpp"
 #include "nybble/matmul.hpp"
 #include "nybble/packed_matrix.hpp"
 
@@ -23,6 +25,9 @@ class Backend {
   [[nodiscard]] virtual DeviceInfo info() const = 0;
 
   [[nodiscard]] virtual std::shared_ptr<void> allocate(std::size_t size) const = 0;
+  /// Memory for the length of a call, which may be let go while the stream still works on it.
+  [[nodiscard]] virtual std::shared_ptr<void> borrow(std::size_t size,
+                                                     const Context& context) const = 0;
   virtual void copy(void* to, const void* from, std::size_t size, const Context& context) const = 0;
   virtual void synchronize(const Context& context) const = 0;
 
@@ -32,13 +37,37 @@ class Backend {
   [[nodiscard]] virtual QuantizedMatrix unpack(const PackedMatrix& matrix,
                                                const Context& context) const = 0;
 
+  // Products. `workspace_size` depends on no pointer or stride, and never falls as M grows. The
+  // workspace that `matmul` gets is empty, or large enough and aligned as a `Buffer` is. A call
+  // has work to do, though some problems of a group may have no rows.
+
   [[nodiscard]] virtual std::string kernel_name(const Problem& problem,
                                                 const Options& options) const = 0;
-  /// Depends on no pointer or stride, and never falls as M grows.
-  [[nodiscard]] virtual std::size_t workspace_size(const Problem& problem,
+  [[nodiscard]] virtual std::size_t workspace_size(std::span<const Problem> problems,
                                                    const Options& options) const = 0;
-  /// M is at least 1. The workspace is empty, or large enough and aligned as a `Buffer` is.
-  virtual void matmul(const Problem& problem, const Options& options) const = 0;
+  virtual void matmul(std::span<const Problem> problems, const Options& options) const = 0;
+
+  [[nodiscard]] virtual std::size_t workspace_size(const DeviceGroup& group,
+                                                   const Options& options) const = 0;
+  virtual void matmul(const DeviceGroup& group, const Options& options) const = 0;
+
+  [[nodiscard]] virtual std::string kernel_name(const ExpertProblem& problem,
+                                                const Options& options) const = 0;
+  [[nodiscard]] virtual std::size_t workspace_size(const ExpertProblem& problem,
+                                                   const Options& options) const = 0;
+  virtual void matmul(const ExpertProblem& problem, const Options& options) const = 0;
+
+  // The steps around them. Only `sort_by_expert` and `find_global_scale` may get no tokens or rows.
+
+  virtual void sort_by_expert(const Routing& routing, const ExpertOrder& order,
+                              const Context& context) const = 0;
+  virtual void combine_experts(MatrixView outputs, const ExpertOrder& order, MatrixView weights,
+                               MutableMatrixView y, const Context& context) const = 0;
+  virtual void quantize_into(MatrixView from, const MutableScaledView& to, ScaleRule rule,
+                             const Context& context) const = 0;
+  /// `format/block_quantizer.hpp` turns the largest finite magnitude into the result.
+  virtual void find_global_scale(MatrixView matrix, const Format& format, float* to,
+                                 const Context& context) const = 0;
 };
 
 namespace cpu {

@@ -16,6 +16,7 @@ target_sources(nybble_objects PRIVATE
   rearrange.cpp
   reference.cpp
   regroup.cpp
+  scaled_view.cpp
   view.cpp)
 
 # GCC vectorizes a choice between floats only if it may ignore their exception flags.

@@ -1,7 +1,7 @@
 #pragma once
 
 // What each small float and each stored field means, by its definition. The reference rests on
-// this file, so kernels decode by their own means and never include it.
+// this file, so kernels decode by their own means. They share only its rounding.
 
 #include <algorithm>
 #include <bit>
@@ -34,6 +34,12 @@ struct Minifloat {
     return sign_bit() - (specials == Specials::none ? 1 : 2);
   }
 
+  [[nodiscard]] constexpr float largest() const {
+    const unsigned mantissa = largest_code() & ((1U << mantissa_bits) - 1);
+    return static_cast<float>(mantissa + (1U << mantissa_bits)) *
+           power_of_two(static_cast<int>(largest_code() >> mantissa_bits) - bias() - mantissa_bits);
+  }
+
   [[nodiscard]] float decode(unsigned code) const {
     const unsigned magnitude = code & (sign_bit() - 1);
     const int exponent = static_cast<int>(magnitude >> mantissa_bits);
@@ -50,31 +56,33 @@ struct Minifloat {
   }
 
   /// The code of the nearest value, ties to even. A result above `largest_code` is an overflow.
-  [[nodiscard]] unsigned round_magnitude(float value) const {
-    const float magnitude = std::min(std::fabs(value), power_of_two(bias() + 2));
+  [[nodiscard]] constexpr unsigned round_magnitude(float value) const {
+    const std::int32_t magnitude =
+        std::min(bits(value) & 0x7FFFFFFF, bits(power_of_two(bias() + 2)));
     const float pivot = pivot_of(magnitude);
-    const auto bits = [](float x) { return std::bit_cast<std::uint32_t>(x); };
-    const std::uint32_t binades = (bits(pivot) - bits(pivot_of(0))) >> (23 - mantissa_bits);
-    return binades + bits(magnitude + pivot) - bits(pivot);
+    const std::int32_t binades = (bits(pivot) - bits(pivot_of(0))) >> (23 - mantissa_bits);
+    return binades + (bits(std::bit_cast<float>(magnitude) + pivot) - bits(pivot));
   }
 
   /// The value nearest to `magnitude`, which lies between 0 and the largest value.
-  [[nodiscard]] float nearest(float magnitude) const {
-    return (magnitude + pivot_of(magnitude)) - pivot_of(magnitude);
+  [[nodiscard]] constexpr float nearest(float magnitude) const {
+    const float pivot = pivot_of(bits(magnitude));
+    return (magnitude + pivot) - pivot;
   }
 
   /// The code of the finite value nearest to `value`, which is not NaN.
-  [[nodiscard]] unsigned encode_saturating(float value) const {
-    const unsigned magnitude = round_magnitude(value);
-    return (magnitude < largest_code() ? magnitude : largest_code()) |
-           (std::signbit(value) ? sign_bit() : 0);
+  [[nodiscard]] constexpr unsigned encode_saturating(float value) const {
+    return std::min(round_magnitude(value), largest_code()) | (bits(value) < 0 ? sign_bit() : 0);
   }
 
  private:
+  // Magnitudes are compared as integers, which vectorizes whatever the floating-point options.
+  static constexpr std::int32_t bits(float value) { return std::bit_cast<std::int32_t>(value); }
+
   /// A float whose last place is this type's step at `magnitude`: adding it has the FPU round.
-  [[nodiscard]] float pivot_of(float magnitude) const {
-    const auto binade = std::bit_cast<float>(std::bit_cast<std::uint32_t>(magnitude) & 0x7F800000U);
-    return std::max(binade, power_of_two(1 - bias())) * power_of_two(23 - mantissa_bits);
+  [[nodiscard]] constexpr float pivot_of(std::int32_t magnitude) const {
+    const std::int32_t binade = std::max(magnitude & 0x7F800000, bits(power_of_two(1 - bias())));
+    return std::bit_cast<float>(binade + ((23 - mantissa_bits) << 23));
   }
 
   static constexpr float power_of_two(int exponent) {

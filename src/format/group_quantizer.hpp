@@ -68,7 +68,7 @@ struct IntegerCodebook {
 
 struct MinifloatCodebook {
   Minifloat type;
-  float largest = type.decode(type.largest_code());
+  float largest = type.largest();
 
   [[nodiscard]] float nearest(float x) const {
     return std::copysign(type.nearest(std::min(std::fabs(x), largest)), x);
@@ -137,6 +137,7 @@ struct Fit {
   float scale = 0;
   float zero = 0;
   float bias = 0;
+  float multiplier = 0;  ///< Of a `BlockScale`.
 };
 
 template <class Codebook>

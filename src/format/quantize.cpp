@@ -5,9 +5,11 @@
 #include <limits>
 #include <vector>
 
+#include "format/block_quantizer.hpp"
 #include "format/code_stream.hpp"
 #include "format/global_scale.hpp"
 #include "format/group_quantizer.hpp"
+#include "format/scaled_view.hpp"
 #include "support/parallel.hpp"
 #include "support/text.hpp"
 
@@ -81,6 +83,26 @@ class GgmlQuantizer {
   Format format_;
   float middle_;
 };
+
+/// The rules that also run on devices.
+struct LibraryQuantizer {
+  BlockQuantizer blocks;
+  float global;
+
+  [[nodiscard]] Fit fit(Weights weights) const {
+    const BlockScale scale = blocks.fit(magnitude_bits(Range::of(weights).magnitude()), global);
+    return {.scale_bits = scale.bits, .multiplier = scale.multiplier};
+  }
+  void encode(Weights weights, Fit fit, std::span<std::uint8_t> codes) const {
+    std::ranges::transform(weights, codes.begin(), [fit, *this](float weight) {
+      return static_cast<std::uint8_t>(blocks.code(weight, {fit.scale_bits, fit.multiplier}));
+    });
+  }
+};
+
+bool is_a_librarys(ScaleRule rule) {
+  return rule == ScaleRule::cutlass || rule == ScaleRule::torchao;
+}
 
 void store_fit(const Fit& fit, const Format& format, const MutablePlanes& planes,
                std::int64_t index) {
@@ -164,6 +186,10 @@ void check_quantizable(MatrixView weights, const Format& format, const QuantizeO
          " can be imported but has no quantizer; expected an ",
          "int, nf4, nvfp4, MX or fp8 format, q4_0, q4_1, q5_0, q5_1 or q8_0");
   }
+  if (is_a_librarys(options.scale_rule) && !is_block_scaled(format)) {
+    fail(ErrorKind::invalid_argument, "the scale rules cutlass and torchao do not apply to ",
+         format.name(), "; expected nvfp4, an MX format or fp8");
+  }
   if (!options.global_scale) return;
   require(format.scale == Scale::e4m3, "a global scale is given, but ", format.name(),
           " has none; expected nvfp4");
@@ -212,8 +238,10 @@ ScaleRule parse_scale_rule(std::string_view name) {
   std::ranges::replace(spelled, '_', '-');
   if (spelled == "standard") return ScaleRule::standard;
   if (spelled == "no-clipping") return ScaleRule::no_clipping;
+  if (spelled == "cutlass") return ScaleRule::cutlass;
+  if (spelled == "torchao") return ScaleRule::torchao;
   require(spelled == "least-error", "unknown scale rule '", name,
-          "'; expected standard, no-clipping or least-error");
+          "'; expected standard, no-clipping, least-error, cutlass or torchao");
   return ScaleRule::least_error;
 }
 
@@ -227,7 +255,8 @@ float default_global_scale(std::span<const MatrixView> matrices, const Format& f
 
 QuantizedMatrix quantize(MatrixView weights, const Format& format, const QuantizeOptions& options) {
   check_quantizable(weights, format, options);
-  if (options.global_scale)
+  // Those libraries take any global scale, and by default 1.
+  if (options.global_scale && !is_a_librarys(options.scale_rule))
     check_global_scale(*options.global_scale, largest_magnitude(weights, options.context), format);
   MatrixSpec spec{format, weights.rows, weights.cols};
   float global = 1;
@@ -242,7 +271,9 @@ QuantizedMatrix quantize(MatrixView weights, const Format& format, const Quantiz
             };
             std::ranges::fill(planes.row_factors, global);
             const ScaleRule rule = options.scale_rule;
-            if (format.code == Code::nf4) {
+            if (is_a_librarys(rule)) {
+              run(LibraryQuantizer{{format, rule, false}, global});
+            } else if (format.code == Code::nf4) {
               std::ranges::copy(kNf4Table, planes.code_table.begin());
               run(GroupQuantizer(format, Nf4Codebook{}, rule, global));
             } else if (const Minifloat* minifloat = minifloat_of(format.code)) {

@@ -1,5 +1,6 @@
 nybble_device_test_program(conformance_test
-  allocation_count.cpp pitfalls_test.cpp products_test.cpp promises_test.cpp)
+  allocation_count.cpp groups_test.cpp pitfalls_test.cpp products_test.cpp promises_test.cpp
+  scaled_test.cpp)
 
 foreach(path IN LISTS NYBBLE_CPU_PATHS)
   nybble_add_device_test(conformance.cpu.${path} conformance_test cpu NYBBLE_CPU_ISA=${path})

@@ -1,10 +1,23 @@
 #pragma once
 
 #include <cstdint>
+#include <thread>
 
 namespace nybble::test {
 
 /// How often this program has called `operator new`, on any thread. A `Buffer` calls it too.
 std::int64_t allocation_count();
+
+/// What `call` allocates on a new thread, which has no scratch memory left from an earlier call.
+template <class Call>
+std::int64_t allocations_of(const Call& call) {
+  std::int64_t count = 0;
+  std::thread([&] {
+    const std::int64_t before = allocation_count();
+    call();
+    count = allocation_count() - before;
+  }).join();
+  return count;
+}
 
 }  // namespace nybble::test

@@ -1,5 +1,6 @@
 # Fixtures over the public API. They fill and compare many buffers, so they are optimized.
-add_library(nybble_test_support OBJECT families.cpp memory.cpp operand.cpp product.cpp)
+add_library(nybble_test_support OBJECT families.cpp memory.cpp operand.cpp product.cpp
+  scaled_operand.cpp)
 target_include_directories(nybble_test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(nybble_test_support PUBLIC nybble_objects GTest::gtest)
 target_compile_options(nybble_test_support PRIVATE

@@ -46,7 +46,8 @@ bool is_due(const std::string& kernel, Device device, const Case& test) {
 
 std::ostream& operator<<(std::ostream& out, const Case& test) {
   constexpr std::array kAddends = {"", " in place", " one row"};
-  constexpr std::array kActivations = {"", " relu", " gelu", " gelu_tanh", " silu"};
+  constexpr std::array kActivations = {"",           " relu", " gelu",
+                                       " gelu_tanh", " silu", " clamped_swiglu"};
   out << test.family << " M=" << test.m << " N=" << test.n << " K=" << test.k
       << " A=" << name_of(test.a) << " D=" << name_of(test.d)
       << (test.precision == Precision::fast ? " fast" : " exact");
@@ -64,11 +65,19 @@ std::ostream& operator<<(std::ostream& out, const Case& test) {
   out << kActivations.at(static_cast<std::size_t>(test.activation));
   if (test.gated) out << " gated";
   if (test.device_rows) out << " device_rows=" << *test.device_rows;
+  if (test.norm) out << " norm=" << name_of(*test.norm);
+  if (test.scaled_a) out << " scaled_a=" << *test.scaled_a;
+  if (test.scaled_b) out << " scaled_b=" << *test.scaled_b;
+  if (test.scaled_d) out << " scaled_d=" << *test.scaled_d;
   return out << " seed=" << test.seed;
 }
 
 Product::Product(const Case& test)
-    : Product(test, random_matrix(test.family.spec(test.n, test.k), test.seed)) {}
+    : Product(
+          test,
+          random_matrix(
+              (test.scaled_b ? Family{test.scaled_b->format} : test.family).spec(test.n, test.k),
+              test.seed)) {}
 
 Product::Product(const Case& test, const QuantizedMatrix& weights)
     : case_(test),
@@ -92,7 +101,35 @@ Product::Product(const Case& test, const QuantizedMatrix& weights)
               epilogue_over((c_ ? *c_ : d_).view(), bias_ ? bias_->view().data : nullptr,
                             upload(device_, test.device_alpha, device_alpha_)),
               upload(device_, test.device_rows, device_rows_)};
+  if (test.norm) {
+    norm_.emplace(device_, *test.norm, 1, test.k, test.placement)
+        .write(gaussian(test.k, test.seed + 3));
+    problem_.norm = {
+        {norm_->view().data, *test.norm, test.k}, 0.25F, test.seed % 2 == 0 ? 0.0F : 1.0F};
+  }
+  add_scaled_operands();
   reset();
+}
+
+void Product::add_scaled_operands() {
+  if (const auto& kind = case_.scaled_a) {
+    scaled_a_.emplace(device_, *kind, case_.m, case_.k, case_.placement);
+    if (case_.m != 0)
+      scaled_a_->write(random_matrix(Family{kind->format}.spec(case_.m, case_.k), case_.seed + 4));
+    problem_.a = {};
+    problem_.scaled_a = scaled_a_->view();
+  }
+  if (const auto& kind = case_.scaled_b) {
+    scaled_b_.emplace(device_, *kind, case_.n, case_.k, case_.placement).write(weights_);
+    weights_ = from_view(scaled_b_->fetch());
+    problem_.b = nullptr;
+    problem_.scaled_b = scaled_b_->view();
+  }
+  if (const auto& kind = case_.scaled_d) {
+    problem_.scaled_d =
+        scaled_d_.emplace(device_, *kind, case_.m, problem_.d.cols, case_.placement).view();
+    problem_.d = {};
+  }
 }
 
 Epilogue Product::epilogue_over(MatrixView c, const void* bias, const float* device_alpha) const {
@@ -103,10 +140,12 @@ Epilogue Product::epilogue_over(MatrixView c, const void* bias, const float* dev
           .c = case_.beta != 0 ? c : MatrixView{},
           .bias = case_.bias ? VectorView{bias, *case_.bias, case_.n} : VectorView{},
           .activation = case_.activation,
-          .gated = case_.gated};
+          .gated = case_.gated,
+          .limit = 0.5F};
 }
 
 void Product::reset() {
+  if (scaled_d_) scaled_d_->clear();
   if (case_.addend == Addend::in_place) {
     d_.write(gaussian(case_.m * case_.n, case_.seed + 1));
   } else {
@@ -118,12 +157,12 @@ Bytes Product::run() {
   reset();
   matmul(problem_, options_);
   synchronize(device_, options_.context);
-  return d_.bytes();
+  return result();
 }
 
 double Product::bound() const {
   constexpr double kFastWithOutliers = 3e-2;
-  double linear = error_bound(case_.a, case_.d, case_.precision, device_);
+  double linear = error_bound(problem_, case_.precision);
   if (case_.outliers && case_.precision == Precision::fast)
     linear = std::max(linear, kFastWithOutliers);
   return case_.gated ? 2 * linear : linear;  // The errors of two factors add up.
@@ -135,18 +174,24 @@ testing::AssertionResult Product::verify() {
     return failure() << "expected the forced path, and a tuned loop where it has one";
   }
   const auto rows = std::clamp<std::int64_t>(case_.device_rows.value_or(INT32_MAX), 0, case_.m);
-  if (!d_.is_intact_beyond(rows)) return failure() << "wrote outside D";
+  if (scaled_d_ ? !scaled_d_->holds_only(rows) : !d_.is_intact_beyond(rows))
+    return failure() << "wrote outside D";
+  const double found = error(rows);
+  if (found <= bound()) return testing::AssertionSuccess();
+  return failure() << "the error is " << found << "; the bound is " << bound();
+}
 
+double Product::error(std::int64_t rows) {
   Bytes result = d_.bytes();
-  MatrixView a = a_.written();
-  MatrixView d = d_.over(result.data());
-  Epilogue epilogue =
-      epilogue_over((c_ ? *c_ : d_).written(), bias_ ? bias_->written().data : nullptr,
-                    case_.device_alpha ? &*case_.device_alpha : nullptr);
-  a.rows = d.rows = epilogue.c.rows = rows;
-  const double error = compare_with_reference(a, weights_, d, epilogue).error;
-  if (error <= bound()) return testing::AssertionSuccess();
-  return failure() << "the error is " << error << "; the bound is " << bound();
+  Problem host = {a_.written(), nullptr, d_.over(result.data()),
+                  epilogue_over((c_ ? *c_ : d_).written(), bias_ ? bias_->written().data : nullptr,
+                                case_.device_alpha ? &*case_.device_alpha : nullptr)};
+  host.a.rows = host.d.rows = host.epilogue.c.rows = rows;
+  host.norm = problem_.norm;
+  if (host.norm && norm_) host.norm->weight.data = norm_->written().data;
+  if (scaled_a_) host.scaled_a.emplace(scaled_a_->fetch()).rows = rows;
+  if (scaled_d_) host.scaled_d.emplace(scaled_d_->fetch()).rows = rows;
+  return compare_with_reference(host, weights_).error;
 }
 
 testing::AssertionResult Product::run_and_verify() {

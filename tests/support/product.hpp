@@ -12,6 +12,7 @@
 #include "support/environment.hpp"
 #include "support/families.hpp"
 #include "support/operand.hpp"
+#include "support/scaled_operand.hpp"
 
 namespace nybble::test {
 
@@ -40,6 +41,12 @@ struct Case {
   Activation activation = Activation::none;
   bool gated = false;
   std::optional<std::int32_t> device_rows{};
+  std::optional<DType> norm{};  ///< The type of an RMSNorm's weight.
+
+  // Each takes the place of its floats, or of `family`.
+  std::optional<Scaling> scaled_a{};
+  std::optional<Scaling> scaled_b{};
+  std::optional<Scaling> scaled_d{};
 
   std::uint64_t seed = 1;
 };
@@ -69,6 +76,10 @@ class Product {
 
   [[nodiscard]] Operand& a() { return a_; }
   [[nodiscard]] Operand& d() { return d_; }
+  [[nodiscard]] ScaledOperand& scaled_a() { return scaled_a_.value(); }
+  [[nodiscard]] ScaledOperand& scaled_d() { return scaled_d_.value(); }
+  /// D's bytes, whatever its kind.
+  [[nodiscard]] Bytes result() const { return scaled_d_ ? scaled_d_->bytes() : d_.bytes(); }
   [[nodiscard]] const QuantizedMatrix& weights() const { return weights_; }
   [[nodiscard]] const GuardedMemory& packed_memory() const { return packed_memory_; }
   [[nodiscard]] Problem& problem() { return problem_; }
@@ -77,6 +88,8 @@ class Product {
  private:
   [[nodiscard]] Epilogue epilogue_over(MatrixView c, const void* bias,
                                        const float* device_alpha) const;
+  void add_scaled_operands();
+  [[nodiscard]] double error(std::int64_t rows);
   [[nodiscard]] double bound() const;
 
   Case case_;
@@ -88,6 +101,10 @@ class Product {
   Operand d_;
   std::optional<Operand> c_;
   std::optional<Operand> bias_;
+  std::optional<Operand> norm_;
+  std::optional<ScaledOperand> scaled_a_;
+  std::optional<ScaledOperand> scaled_b_;
+  std::optional<ScaledOperand> scaled_d_;
   std::optional<GuardedMemory> device_alpha_;
   std::optional<GuardedMemory> device_rows_;
   Problem problem_;

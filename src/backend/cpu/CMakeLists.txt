@@ -13,7 +13,7 @@ set(NYBBLE_CPU_PATHS ${paths} CACHE INTERNAL "The CPU paths that this build hold
 
 list(TRANSFORM paths REPLACE "(.+)" "paths/\\1.cpp" OUTPUT_VARIABLE path_sources)
 target_sources(nybble_objects PRIVATE
-  backend.cpp choice.cpp driver.cpp paths.cpp weights.cpp ${path_sources})
+  backend.cpp choice.cpp driver.cpp groups.cpp pass.cpp paths.cpp scaled.cpp weights.cpp ${path_sources})
 set_source_files_properties(paths.cpp TARGET_DIRECTORY nybble_objects
   PROPERTIES COMPILE_DEFINITIONS "${family}")
 # The loops unroll themselves, so -O3 only compiles slower, and unoptimized they are unusable.

@@ -6,7 +6,9 @@
 
 #include "backend/cpu/choice.hpp"
 #include "backend/cpu/driver.hpp"
+#include "backend/cpu/groups.hpp"
 #include "backend/cpu/paths.hpp"
+#include "backend/cpu/scaled.hpp"
 #include "layout/packing.hpp"
 #include "support/fail.hpp"
 #include "support/os.hpp"
@@ -15,9 +17,31 @@
 namespace nybble::cpu {
 namespace {
 
+/// Memory that a thread keeps between calls. It is taken out while in use, since a pool that steals
+/// work may start another call on this thread.
+class KeptBuffer {
+ public:
+  explicit KeptBuffer(std::size_t size) : buffer_(std::exchange(kept(), {})) {
+    if (buffer_.size() < size) buffer_ = Buffer({}, size);
+  }
+  KeptBuffer(const KeptBuffer&) = delete;
+  KeptBuffer& operator=(const KeptBuffer&) = delete;
+  ~KeptBuffer() { kept() = std::move(buffer_); }
+
+  [[nodiscard]] void* data() const { return buffer_.data(); }
+
+ private:
+  static Buffer& kept() {
+    thread_local Buffer buffer;
+    return buffer;
+  }
+
+  Buffer buffer_;
+};
+
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(const Path& path) : path_(path) {}
+  explicit CpuBackend(const Path& path) : path_(path), orders_(path.floats->lanes) {}
 
   [[nodiscard]] DeviceInfo info() const override {
     return {{}, processor_name(), std::string(path_.name), num_threads()};
@@ -25,6 +49,11 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t size) const override {
     return os::allocate(size);
+  }
+  [[nodiscard]] std::shared_ptr<void> borrow(std::size_t size,
+                                             const Context& /*context*/) const override {
+    const auto buffer = std::make_shared<KeptBuffer>(size);
+    return {buffer, buffer->data()};
   }
   void copy(void* to, const void* from, std::size_t size,
             const Context& /*context*/) const override {
@@ -49,35 +78,86 @@ class CpuBackend final : public Backend {
                                         const Options& options) const override {
     return cpu::kernel_name(path_, choose_loop(path_, problem, options));
   }
-  [[nodiscard]] std::size_t workspace_size(const Problem& problem,
+  [[nodiscard]] std::size_t workspace_size(std::span<const Problem> problems,
                                            const Options& options) const override {
-    return scratch_size(path_, problem, concurrency(options.context));
+    return scratch_size(problems, options);
+  }
+  void matmul(std::span<const Problem> problems, const Options& options) const override {
+    drive(problems, options);
   }
 
-  void matmul(const Problem& problem, const Options& options) const override {
-    // Read once, since another thread may change it.
-    const int threads = concurrency(options.context);
-    const std::size_t size = scratch_size(path_, problem, threads);
-    const Loop& loop = *choose_loop(path_, problem, options).loop;
-    if (options.workspace.size() >= size) {
-      multiply(path_, loop, problem, options.context, threads, options.workspace.data());
-      return;
-    }
-    // Taken out while in use: a pool that steals work may start another call on this thread.
-    thread_local Buffer kept;
-    Buffer scratch = std::exchange(kept, {});
-    if (scratch.size() < size) scratch = Buffer({}, size);
-    multiply(path_, loop, problem, options.context, threads,
-             static_cast<std::byte*>(scratch.data()));
-    kept = std::move(scratch);
+  [[nodiscard]] std::size_t workspace_size(const DeviceGroup& group,
+                                           const Options& options) const override {
+    return scratch_size(group, options);
+  }
+  void matmul(const DeviceGroup& group, const Options& options) const override {
+    drive(group, options);
+  }
+
+  /// Each expert's loop follows from its own rows. This names that of the average one in use.
+  [[nodiscard]] std::string kernel_name(const ExpertProblem& problem,
+                                        const Options& options) const override {
+    const PackedMatrix weights = (*problem.b)[0];
+    const std::int64_t rows = ceil_div(problem.order.size(), problem.order.experts);
+    return kernel_name(share_of(problem, weights, 0, 0, rows), options);
+  }
+  [[nodiscard]] std::size_t workspace_size(const ExpertProblem& problem,
+                                           const Options& options) const override {
+    return scratch_size(problem, options);
+  }
+  void matmul(const ExpertProblem& problem, const Options& options) const override {
+    drive(problem, options);
+  }
+
+  void sort_by_expert(const Routing& routing, const ExpertOrder& order,
+                      const Context& /*context*/) const override {
+    sort_slots(routing, order);
+  }
+  void combine_experts(MatrixView outputs, const ExpertOrder& order, MatrixView weights,
+                       MutableMatrixView y, const Context& context) const override {
+    parallel_rows(context, order.tokens, order.top_k * y.cols, [&](std::int64_t token) {
+      path_.floats->rows.combine(outputs, order.positions + (token * order.top_k), weights, y,
+                                 token);
+    });
+  }
+  void quantize_into(MatrixView from, const MutableScaledView& to, ScaleRule rule,
+                     const Context& context) const override {
+    quantize_rows(path_.floats->rows, from, to, rule, context);
+  }
+  void find_global_scale(MatrixView matrix, const Format& format, float* to,
+                         const Context& context) const override {
+    *to = global_scale_of(path_.floats->rows, matrix, format, context);
   }
 
  private:
+  template <class Work>
+  [[nodiscard]] std::size_t scratch_size(const Work& work, const Options& options) const {
+    return room_for(path_, work).bytes(concurrency(options.context));
+  }
+
+  template <class Work>
+  void drive(const Work& work, const Options& options) const {
+    // Read once, since another thread may change it.
+    const int threads = concurrency(options.context);
+    const Room room = room_for(path_, work);
+    const auto run_in = [&](void* scratch) {
+      Driver driver(path_, orders_, options, threads, room, static_cast<std::byte*>(scratch));
+      add_all(driver, work);
+      driver.flush();
+    };
+    if (options.workspace.size() >= room.bytes(threads)) {
+      run_in(options.workspace.data());
+    } else {
+      run_in(KeptBuffer(room.bytes(threads)).data());
+    }
+  }
+
   [[nodiscard]] CpuTileMap tile_map(const MatrixSpec& spec) const {
     return {path_.floats->lanes, spec.format.bits};
   }
 
   const Path& path_;
+  ScaledOrders orders_;
 };
 
 std::string_view forced_path() {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/problem.hpp"
 #include "support/arithmetic.hpp"
 #include "support/fail.hpp"
 
@@ -27,13 +28,17 @@ Choice by_rows(const Loops& loops, bool few, std::string_view arithmetic) {
 }  // namespace
 
 Choice choose_loop(const Path& path, const Problem& problem, const Options& options) {
-  const std::int64_t rows = problem.a.rows;
+  const std::int64_t rows = problem.m();
+  const MatrixSpec b = spec_of_b(problem);
   const bool fast = options.precision == Precision::fast;
+  const bool bf16_suffices =
+      problem.scaled_a ? decodes_to_bf16(problem.scaled_a->format) && decodes_to_bf16(b.format)
+                       : problem.a.dtype == DType::bf16;
   const bool may_use_bf16 =
-      path.bf16 != nullptr && (fast || problem.a.dtype == DType::bf16) && !options.batch_invariant;
+      path.bf16 != nullptr && (fast || bf16_suffices) && !options.batch_invariant;
   const Choice bf16 = {path.bf16, "many_rows", "bf16"};
 
-  if (fast && path.int8 != nullptr && has_integer_values(problem.b->spec().format)) {
+  if (fast && path.int8 != nullptr && has_integer_values(b.format)) {
     const int limit = path.bf16_beats_int8_from;
     if (may_use_bf16 && limit != 0 && rows >= limit) return bf16;
     // Integer sums are exact, so both loops give the same bits.
@@ -41,8 +46,8 @@ Choice choose_loop(const Path& path, const Problem& problem, const Options& opti
   }
   // The float loops apply scales in different places, so a row's bits depend on the loop.
   const Loops& loops = path.floats->loops;
-  const bool few = (rows <= loops.most_few_rows || options.batch_invariant) &&
-                   !offsets_may_cancel(problem.b->spec());
+  const bool few =
+      (rows <= loops.most_few_rows || options.batch_invariant) && !offsets_may_cancel(b);
   return may_use_bf16 && !few ? bf16 : by_rows(loops, few, "f32");
 }
 

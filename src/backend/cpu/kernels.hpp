@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <span>
 
+#include "backend/cpu/row_kernels.hpp"
 #include "backend/cpu/tile_map.hpp"
 #include "layout/packed_layout.hpp"
 #include "nybble/matmul.hpp"
@@ -95,6 +96,7 @@ struct FloatKernels {
   int lanes;
   Loops loops;
   Finish finish;
+  RowKernels rows;
 };
 
 // Each is defined by the file of that name in paths/. Reading them is safe on any CPU.

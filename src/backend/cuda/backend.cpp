@@ -113,19 +113,55 @@ class CudaBackend final : public Backend {
     return concat("cuda/", path(), '/', plan_for(problem, options).name());
   }
 
-  [[nodiscard]] std::size_t workspace_size(const Problem& problem,
+  [[nodiscard]] std::size_t workspace_size(std::span<const Problem> problems,
                                            const Options& options) const override {
-    return gpu_.workspace_size(problem, options);
+    std::size_t size = 0;
+    for (const Problem& problem : problems) {
+      if (!is_dense(problem)) refuse();
+      size = std::max(size, gpu_.workspace_size(problem, options));
+    }
+    return size;
   }
 
-  void matmul(const Problem& problem, const Options& options) const override {
+  void matmul(std::span<const Problem> problems, const Options& options) const override {
     const TraceRange range("nybble::matmul");
-    gpu_.run(plan_for(problem, options), problem, options);
+    for (const Problem& problem : problems) {
+      if (problem.m() != 0) gpu_.run(plan_for(problem, options), problem, options);
+    }
+  }
+
+  std::shared_ptr<void> borrow(std::size_t, const Context&) const override { refuse(); }
+  std::size_t workspace_size(const DeviceGroup&, const Options&) const override { refuse(); }
+  void matmul(const DeviceGroup&, const Options&) const override { refuse(); }
+  std::string kernel_name(const ExpertProblem&, const Options&) const override { refuse(); }
+  std::size_t workspace_size(const ExpertProblem&, const Options&) const override { refuse(); }
+  void matmul(const ExpertProblem&, const Options&) const override { refuse(); }
+  void sort_by_expert(const Routing&, const ExpertOrder&, const Context&) const override {
+    refuse();
+  }
+  void combine_experts(MatrixView, const ExpertOrder&, MatrixView, MutableMatrixView,
+                       const Context&) const override {
+    refuse();
+  }
+  void quantize_into(MatrixView, const MutableScaledView&, ScaleRule,
+                     const Context&) const override {
+    refuse();
+  }
+  void find_global_scale(MatrixView, const Format&, float*, const Context&) const override {
+    refuse();
   }
 
  private:
+  [[noreturn]] static void refuse() {
+    fail(ErrorKind::unsupported, "on CUDA, only products of floats and packed weights are built");
+  }
+  static bool is_dense(const Problem& problem) {
+    return !problem.scaled_a && !problem.scaled_b && !problem.scaled_d && !problem.norm &&
+           problem.epilogue.activation != Activation::clamped_swiglu;
+  }
   [[nodiscard]] std::string path() const { return concat("sm_", gpu_.capabilities().architecture); }
   [[nodiscard]] const Plan& plan_for(const Problem& problem, const Options& options) const {
+    if (!is_dense(problem)) refuse();
     return remembered_choice(gpu_.capabilities(), job_of(problem, options));
   }
 

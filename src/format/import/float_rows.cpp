@@ -61,7 +61,7 @@ PendingMatrix plan_microscaled(std::string_view convention, const Arguments& arg
   source.read_codes =
       unpacked ? one_code_a_byte(codes, format.bits) : streams_of(codes, source.rows);
   source.read_scales = rows_of(scales, source.rows);
-  source.global_scale = GlobalScale::from(arguments, source.rows);
+  source.global_scale = RowFactors::from(arguments, source.rows);
   return pending(std::move(source));
 }
 

@@ -207,7 +207,7 @@ PendingMatrix plan_ggml_blocks(std::string_view convention, const Arguments& arg
   require(blocks.cols() % type.bytes == 0, "tensor '", blocks.name(), "' has rows of ",
           blocks.cols(), " bytes; expected whole ", convention, " blocks of ", type.bytes);
 
-  const GlobalScale global_scale = GlobalScale::from(arguments, blocks.rows());
+  const RowFactors global_scale = RowFactors::from(arguments, blocks.rows());
   const MatrixSpec spec{Format::parse(convention.substr(convention.find('-') + 1)), blocks.rows(),
                         blocks.cols() / type.bytes * type.cols, global_scale.role};
   spec.validate();

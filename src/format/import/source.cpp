@@ -129,8 +129,8 @@ QuantizedMatrix assemble_bands(const Source& source, const Shard& shard, const C
 
 }  // namespace
 
-GlobalScale GlobalScale::from(const Arguments& arguments, std::int64_t rows) {
-  GlobalScale scale;
+RowFactors RowFactors::from(const Arguments& arguments, std::int64_t rows) {
+  RowFactors scale;
   for (const RowFactor role : {RowFactor::multiplies, RowFactor::divides}) {
     const std::string_view name = role == RowFactor::divides ? "global_divisor" : "global_scale";
     std::vector<double> values;
@@ -152,7 +152,7 @@ GlobalScale GlobalScale::from(const Arguments& arguments, std::int64_t rows) {
   return scale;
 }
 
-void GlobalScale::fill(std::span<float> row_factors, std::int64_t first_row) const {
+void RowFactors::fill(std::span<float> row_factors, std::int64_t first_row) const {
   for (std::size_t row = 0; row < row_factors.size(); ++row) {
     row_factors[row] = factors[factors.size() == 1 ? 0 : first_row + row];
   }

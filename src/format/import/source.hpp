@@ -23,12 +23,12 @@ using CodeReader =
     std::function<void(std::int64_t first_row, std::int64_t first_byte, Grid<std::uint8_t> rows)>;
 
 /// One factor for the matrix, or one for each row.
-struct GlobalScale {
+struct RowFactors {
   RowFactor role = RowFactor::none;
   std::vector<float> factors;
 
   /// From the argument "global_scale" or "global_divisor".
-  static GlobalScale from(const Arguments& arguments, std::int64_t rows);
+  static RowFactors from(const Arguments& arguments, std::int64_t rows);
   void fill(std::span<float> row_factors, std::int64_t first_row = 0) const;
 };
 
@@ -42,7 +42,7 @@ struct Source {
   CodeReader read_codes{};               ///< In the columns' own order.
   RowReader read_scales{};
   RowReader read_offsets{};
-  GlobalScale global_scale{};
+  RowFactors global_scale{};
   std::function<void(const MutablePlanes&)> fill_tables{};
 
   /// Sets the groups, of which `scales` has `count` in a row, and their size, where -1 is

@@ -56,6 +56,15 @@ inline F32 activate(Activation activation, F32 x) {
   }
 }
 
+inline F32 apply_gate(const Epilogue& epilogue, F32 gate, F32 up) {
+  if (epilogue.activation != Activation::clamped_swiglu)
+    return activate(epilogue.activation, gate) * up;
+  const F32 limit = splat(epilogue.limit);
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up;
+  return gate * sigmoid(1.702F * gate) * ((up < -limit ? -limit : up) + 1);
+}
+
 /// The even (0) or odd (1) elements of two vectors.
 inline F32 alternate(F32 first, F32 second, unsigned parity) {
   const U32 index = ((2 * lane_numbers()) + parity) % kLanes;
@@ -100,9 +109,9 @@ inline F32 linear_output(const Epilogue& epilogue, const Weights& weights, F32 p
   }
   const int width = epilogue.gated ? 2 : 1;
   for (int p = 0; p < kStripPanels; p += width) {
-    F32 output = activate(epilogue.activation,
-                          epilogue.gated ? alternate(linear[p], linear[p + 1], 0) : linear[p]);
-    if (epilogue.gated) output *= alternate(linear[p], linear[p + 1], 1);
+    const F32 output = epilogue.gated ? apply_gate(epilogue, alternate(linear[p], linear[p + 1], 0),
+                                                   alternate(linear[p], linear[p + 1], 1))
+                                      : activate(epilogue.activation, linear[p]);
     const std::int64_t col = first + (p * kLanes);
     write_floats(problem.d, row, epilogue.gated ? col / 2 : col, output);
   }

@@ -4,6 +4,7 @@
 
 #include "backend/cpu/loops/decoded_floats.hpp"
 #include "backend/cpu/loops/epilogue.hpp"
+#include "backend/cpu/loops/rows.hpp"
 
 namespace nybble::cpu::NYBBLE_PATH {
 
@@ -90,6 +91,7 @@ inline constexpr FloatKernels kFloatKernels = {
               .many_rows = {F32Row::kCols, sizeof(F32Row), 1, 48 * kManyRows,
                             prepare_plain<F32Row, DType::f32>, multiply_decoded<F32Math, F32Row>},
               .most_few_rows = kFewRows},
-    .finish = finish};
+    .finish = finish,
+    .rows = kRowKernels};
 
 }  // namespace nybble::cpu::NYBBLE_PATH

@@ -1,0 +1,68 @@
+#include "nybble/device_group.hpp"
+
+#include <algorithm>
+#include <tuple>
+
+#include "api/backends.hpp"
+#include "api/dispatch.hpp"
+#include "api/problem_checks.hpp"
+#include "api/regions.hpp"
+#include "support/fail.hpp"
+
+namespace nybble {
+namespace {
+
+constexpr std::int64_t kMaxMembers = 1 << 16;
+
+const Backend& checked_backend(const DeviceGroup& group) {
+  check_types(group.pattern);
+  require(group.pattern.device_rows == nullptr && !group.pattern.norm,
+          "the group's pattern has device_rows or a norm; expected neither");
+  require(group.count >= 0 && group.count <= kMaxMembers, "the group has ", group.count,
+          " members; expected 0 to ", kMaxMembers);
+  require(group.max_m >= 0 && std::min(group.max_n, group.max_k) >= 1 &&
+              std::max({group.max_m, group.max_n, group.max_k}) <= kMaxDimension,
+          "the group's largest M, N and K are ", group.max_m, ", ", group.max_n, " and ",
+          group.max_k, "; expected M from 0, and N and K from 1, to ", kMaxDimension);
+  return backend_for(group.pattern.device());
+}
+
+}  // namespace
+
+GroupMember GroupMember::of(const Problem& problem) {
+  check_shapes(problem);
+  check_memory(problem);
+  const auto narrow = [](std::int64_t size) { return static_cast<std::int32_t>(size); };
+  const auto& [a, b, d] = std::tie(problem.scaled_a, problem.scaled_b, problem.scaled_d);
+  return {.m = narrow(problem.m()),
+          .n = narrow(problem.n()),
+          .k = narrow(problem.k()),
+          .permuted_cols = b ? 0 : narrow(problem.b->spec().permuted_cols),
+          .alpha = problem.epilogue.alpha,
+          .beta = problem.epilogue.beta,
+          .a = a ? a->codes : problem.a.data,
+          .b = b ? b->codes : problem.b->data(),
+          .c = problem.epilogue.c.data,
+          .bias = problem.epilogue.bias.data,
+          .d = d ? d->codes : problem.d.data,
+          .a_scales = a ? a->scales : nullptr,
+          .b_scales = b ? b->scales : nullptr,
+          .d_scales = d ? d->scales : nullptr,
+          .a_stride = a ? a->stride : problem.a.stride,
+          .b_stride = b ? b->stride : 0,
+          .c_stride = problem.epilogue.c.stride,
+          .d_stride = d ? d->stride : problem.d.stride};
+}
+
+void matmul(const DeviceGroup& group, const Options& options) {
+  const Backend& backend = checked_backend(group);
+  if (group.count == 0 || group.max_m == 0) return;
+  check_pointer("the group's array of members", group.members, alignof(GroupMember));
+  dispatch(backend, group, options);
+}
+
+std::size_t workspace_size(const DeviceGroup& group, const Options& options) {
+  return padded_workspace_size(checked_backend(group), group, options);
+}
+
+}  // namespace nybble
