@@ -7,6 +7,7 @@ option(NYBBLE_FPA_INTB_GEMM "Build the tuned GPU kernels for float activations" 
 option(NYBBLE_FORCE_GENERIC "Use no vector instructions in CPU kernels" OFF)
 option(NYBBLE_BUILD_CLI "Build the nybble command" ${PROJECT_IS_TOP_LEVEL})
 option(NYBBLE_BUILD_PYTHON "Build the Python package; needs nanobind" OFF)
+set(NYBBLE_ONNXRUNTIME OFF CACHE STRING "Build the ONNX Runtime plugin: AUTO, ON or OFF")
 option(NYBBLE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(NYBBLE_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -41,6 +42,10 @@ include(cmake/install.cmake)
 
 if(NYBBLE_BUILD_PYTHON)
   add_subdirectory(python)
+endif()
+
+if(NYBBLE_ONNXRUNTIME)
+  add_subdirectory(integrations/onnxruntime)
 endif()
 
 if(NYBBLE_BUILD_TESTS)

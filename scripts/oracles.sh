@@ -13,6 +13,10 @@ if [[ ! -x $environment/bin/uv ]]; then
 fi
 "$environment/bin/uv" pip install --quiet --python "$environment" -r tests/oracles/requirements.txt
 
+cmake -B "$build" --log-level=WARNING -DNYBBLE_ONNXRUNTIME=ON > /dev/null
+cmake --build "$build" -j "$(nproc)" --target nybble_onnxruntime
+
 # With torch at hand, the package's own tests of it run too.
 PATH=$build/bin:$PATH PYTHONPATH=$build/python "$environment/bin/python" -m pytest \
-  -q -p no:cacheprovider --disable-warnings tests/oracles tests/python/test_torch.py "${@:2}"
+  -q -p no:cacheprovider --disable-warnings tests/oracles tests/onnxruntime \
+  tests/python/test_torch.py "${@:2}"

@@ -5,6 +5,7 @@
 >>> y = nybble.matmul(x, p)  # x @ w.T
 """
 
+from . import onnxruntime
 from ._checkpoint import Checkpoint, Layer, StoredMatrix, load
 from ._core import (
     MatrixSpec,
@@ -52,6 +53,7 @@ __all__ = [
     "load",
     "matmul",
     "num_threads",
+    "onnxruntime",
     "pack",
     "packed_size",
     "quantize",
