@@ -24,7 +24,8 @@ class NYBBLE_API ThreadPool {
 
 /// Where a call does its work.
 struct Context {
-  void* stream = nullptr;      ///< A `cudaStream_t`. Null is the default stream.
+  /// A `cudaStream_t`, or on Xe an in-order `cl_command_queue`. Null is the default one.
+  void* stream = nullptr;
   ThreadPool* pool = nullptr;  ///< Null uses nybble's own OpenMP threads.
 };
 

@@ -62,13 +62,21 @@ BuildInfo build_info() {
   return {kVersion,
           cpu::built_paths(),
           {kCudaArchitectures.begin(), kCudaArchitectures.end()},
-          kBuiltWithTunedGpuKernels};
+          kBuiltWithTunedGpuKernels,
+          {},
+          {},
+          false};
 }
 
 // Host memory needs no kernels, so it is to be had even when the CPU's path is forced wrongly.
-Buffer::Buffer(Device device, std::size_t size)
-    : memory_(device == Device{} ? os::allocate(size) : backend_for(device).allocate(size)),
+Buffer::Buffer(Device device, std::size_t size, const Context& context)
+    : memory_(device == Device{} ? os::allocate(size)
+                                 : backend_for(device).allocate_for(size, context)),
       size_(size) {}
+
+Buffer Buffer::of_opencl(void* /*memory*/) {
+  fail(ErrorKind::no_device, "nybble has no back end for Intel GPUs");
+}
 
 void copy(Device device, void* to, const void* from, std::size_t size, const Context& context) {
   if (size == 0) return;

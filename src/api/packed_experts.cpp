@@ -48,7 +48,7 @@ PackedExperts pack(std::span<const QuantizedMatrix> experts, Device device,
          " and expert 0 is ", describe(spec), "; expected them alike");
   }
   const std::size_t stride = PackedExperts::stride_of(spec, device);
-  const Buffer buffer(device, experts.size() * stride);
+  const Buffer buffer(device, experts.size() * stride, context);
   const std::span memory(static_cast<std::byte*>(buffer.data()), buffer.size());
   for (std::size_t expert = 0; expert < experts.size(); ++expert) {
     pack_into(experts[expert], device, memory.subspan(expert * stride, stride), context);

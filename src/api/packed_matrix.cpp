@@ -32,7 +32,7 @@ PackedMatrix pack_into(const QuantizedMatrix& matrix, Device device, std::span<s
 }
 
 PackedMatrix pack(const QuantizedMatrix& matrix, Device device, const Context& context) {
-  const Buffer buffer(device, packed_size(matrix.spec(), device));
+  const Buffer buffer(device, packed_size(matrix.spec(), device), context);
   PackedMatrix packed =
       pack_into(matrix, device, {static_cast<std::byte*>(buffer.data()), buffer.size()}, context);
   packed.owned_ = buffer;

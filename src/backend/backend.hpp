@@ -25,6 +25,11 @@ class Backend {
   [[nodiscard]] virtual DeviceInfo info() const = 0;
 
   [[nodiscard]] virtual std::shared_ptr<void> allocate(std::size_t size) const = 0;
+  /// The same, for devices on which memory serves only some streams.
+  [[nodiscard]] virtual std::shared_ptr<void> allocate_for(std::size_t size,
+                                                           const Context& /*context*/) const {
+    return allocate(size);
+  }
   /// Memory for the length of a call, which may be let go while the stream still works on it.
   [[nodiscard]] virtual std::shared_ptr<void> borrow(std::size_t size,
                                                      const Context& context) const = 0;
