@@ -1,6 +1,8 @@
 // The library's two entry points, and the factory that they make and free.
 
+#include <memory>
 #include <span>
+#include <stdexcept>
 #include <string>
 
 #include "provider.hpp"
@@ -56,7 +58,8 @@ class Factory : public OrtEpFactory {
                                   std::size_t /*count*/, const OrtSessionOptions* options,
                                   const OrtLogger* logger, OrtEp** provider) noexcept {
     const Runtime ort = static_cast<Factory*>(self)->ort_;
-    return ort.status_of([&] { *provider = new Provider(ort, options, logger); });
+    return ort.status_of(
+        [&] { *provider = std::make_unique<Provider>(ort, options, logger).release(); });
   }
 
   Runtime ort_;
@@ -77,7 +80,7 @@ NYBBLE_ENTRY_POINT OrtStatus* CreateEpFactories(const char* /*registered_name*/,
       throw std::runtime_error(std::string("ONNX Runtime is ") + base->GetVersionString() +
                                "; nybble needs 1.24 or later");
     }
-    factories[0] = new Factory(Runtime(*api));
+    factories[0] = std::make_unique<Factory>(Runtime(*api)).release();
     *made = 1;
   });
 }

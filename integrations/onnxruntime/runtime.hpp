@@ -67,7 +67,7 @@ class Runtime {
 
   /// Runs `body` for a caller that takes a status in place of an exception.
   template <class Body>
-  OrtStatus* status_of(const Body& body) const noexcept {
+  [[nodiscard]] OrtStatus* status_of(const Body& body) const noexcept {
     try {
       body();
       return nullptr;
