@@ -5,6 +5,7 @@
 #   make test                run every test that this machine can
 #   make test-gpu            run the GPU tests, and fail if there is no GPU
 #   make test-emulated       run the CPU tests under QEMU, as old x86-64 and as Arm
+#   make test-cuda-emulated  run the CUDA kernels on the CPU
 #   make test-oracles        compare each format with its own library; installs 6 GB
 #   make lint                check format and style;  make format  mends the former
 #
@@ -32,7 +33,7 @@ configure = cmake --preset $(PRESET) --log-level=WARNING -DNYBBLE_CUDA=$(CUDA) \
             -DNYBBLE_BUILD_TESTS=$(1) -DNYBBLE_BUILD_PYTHON=$(2) \
             $(if $(filter ON,$(2)),-DPython_EXECUTABLE="$$(command -v python3)") $(OPTIONS) > /dev/null
 
-.PHONY: build demo test test-gpu test-emulated test-oracles build-tests lint format clean
+.PHONY: build demo test test-gpu test-emulated test-cuda-emulated test-oracles build-tests lint format clean
 
 build:
 	@scripts/setup.sh build $(toolkit)
@@ -64,6 +65,14 @@ test-gpu: build-tests
 test-emulated: build-tests
 	@scripts/setup.sh emulation
 	@scripts/emulate.sh $(folder) $(JOBS)
+
+test-cuda-emulated: override PRESET = cuda-emulated
+test-cuda-emulated: override CUDA = EMULATED
+test-cuda-emulated:
+	@scripts/setup.sh build cuda test
+	@$(call configure,ON,OFF)
+	@cmake --build $(folder) -j $(JOBS) --target emulated_tests
+	$(ctest) -j $(JOBS) -R '^emulated'
 
 test-oracles: build-tests
 	scripts/oracles.sh $(folder)

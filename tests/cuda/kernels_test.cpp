@@ -11,6 +11,7 @@
 
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/runtime.hpp"
+#include "build_config.hpp"
 #include "support/grid.hpp"
 #include "support/product.hpp"
 
@@ -28,6 +29,7 @@ void expect_candidates_right(const Case& test, std::size_t sample) {
   std::vector<Plan> plans;
   for_each_candidate(kGpu.capabilities(), job_of(product.problem(), product.options()),
                      [&](const Plan& plan) { plans.push_back(plan); });
+  if (plans.empty() && !kTunedForEveryFormat) return;
   EXPECT_EQ(!plans.empty(), build_info().tuned_gpu_kernels) << test;
   // Racecheck takes seconds for each.
   sample = std::min({sample, plans.size(), std::stoul(test::setting("NYBBLE_TEST_PLANS", "1000"))});

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <sstream>
 
+#include "build_config.hpp"
 #include "nybble/error.hpp"
 #include "nybble/reference.hpp"
 
@@ -34,7 +35,7 @@ std::string forced_path(Device device) {
 
 bool is_due(const std::string& kernel, Device device, const Case& test) {
   static const std::string path = forced_path(device);
-  static const bool tuned_gpu = build_info().tuned_gpu_kernels;
+  static const bool tuned_gpu = build_info().tuned_gpu_kernels && kTunedForEveryFormat;
   const bool cpu = device.kind == DeviceKind::cpu;
   const bool needs_f32_weights = test.a == DType::f32 || (test.n < 256 && test.k < 32);
   const bool tuned = cpu ? path != "generic" : tuned_gpu && !needs_f32_weights;

@@ -40,16 +40,20 @@ target_sources(nybble_objects PRIVATE
   plan.cpp
   tensor_maps.cpp
   weight_image.cpp)
-target_link_libraries(nybble_objects PUBLIC CUDA::cudart_static)
-target_link_libraries(nybble PRIVATE CUDA::cudart_static)
+target_link_libraries(nybble_objects PUBLIC ${NYBBLE_CUDA_RUNTIME})
+target_link_libraries(nybble PRIVATE ${NYBBLE_CUDA_RUNTIME})
 
 # Compiles a source of kernels for some architectures, into the library.
 function(nybble_add_kernels name source architectures)
   add_library(${name} OBJECT kernels/${source})
-  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(${name} PRIVATE NYBBLE_STATIC ${ARGN})
-  target_compile_options(${name} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+  if(TARGET nybble_emulator)
+    nybble_emulate_kernels(${name})
+  else()
+    set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+    target_compile_options(${name} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+  endif()
   target_sources(nybble PRIVATE $<TARGET_OBJECTS:${name}>)
   target_sources(nybble_objects INTERFACE $<TARGET_OBJECTS:${name}>)
 endfunction()

@@ -118,8 +118,8 @@ __global__ __launch_bounds__(kElementwiseThreads) void quantizing_kernel(
 
 }  // namespace
 
-const void* staging_entry() { return reinterpret_cast<const void*>(&staging_kernel); }
-const void* reduction_entry() { return reinterpret_cast<const void*>(&reduction_kernel); }
-const void* quantizing_entry() { return reinterpret_cast<const void*>(&quantizing_kernel); }
+const void* staging_entry() { return entry_of(&staging_kernel); }
+const void* reduction_entry() { return entry_of(&reduction_kernel); }
+const void* quantizing_entry() { return entry_of(&quantizing_kernel); }
 
 }  // namespace nybble::cuda

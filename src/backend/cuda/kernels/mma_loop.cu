@@ -211,16 +211,14 @@ template <int kIndex, DType kType, int kTokens>
 __global__ __launch_bounds__(
     KernelShape(Loop::mma, kTokens).resident_warps(kSchemes[kIndex].scheme) * kLanes,
     1) void mma_kernel(const __grid_constant__ Arguments args) {
-  extern __shared__ __align__(16) std::byte shared[];
+  NYBBLE_DYNAMIC_SHARED(shared, 16);
   Warp<kSchemes[kIndex].scheme, kType, KernelShape{Loop::mma, kTokens}>(args, shared, warp_index())
       .run();
 }
 
 template <int kIndex, DType kType, int kTokens>
 struct Entry {
-  static const void* address() {
-    return reinterpret_cast<const void*>(&mma_kernel<kIndex, kType, kTokens>);
-  }
+  static const void* address() { return entry_of(&mma_kernel<kIndex, kType, kTokens>); }
 };
 
 constexpr int kCompiled = scheme_index(NYBBLE_SCHEME);

@@ -137,7 +137,7 @@ template <std::size_t kIndex = 0>
 const void* find_plain_kernel(std::size_t scheme) {
   constexpr Scheme kScheme = kSchemes[kIndex].scheme;
   if constexpr (kScheme.is_general()) {
-    if (scheme == kIndex) return reinterpret_cast<const void*>(&plain_kernel<kIndex>);
+    if (scheme == kIndex) return entry_of(&plain_kernel<kIndex>);
   }
   if constexpr (kIndex + 1 < kSchemes.size()) return find_plain_kernel<kIndex + 1>(scheme);
   return nullptr;

@@ -1,68 +1,26 @@
 #pragma once
 
 // Instructions that every tensor-core GPU has, or that do nothing where they are missing.
-
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+// tests/emulator holds a second body for each function here.
 
 #include <cstddef>
 #include <cstdint>
-#include <type_traits>
-#include <utility>
 
-#include "nybble/view.hpp"
-
-#define NYBBLE_DEVICE __device__ __forceinline__
+#include "backend/cuda/kernels/basics.cuh"
 
 namespace nybble::cuda {
 
-inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
-
-/// Calls `body` with each index below `kCount` as a compile-time constant.
-template <int kCount, class Body>
-NYBBLE_DEVICE void unrolled(Body body) {
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    (body(std::integral_constant<int, kIndex>{}), ...);
-  }(std::make_integer_sequence<int, kCount>{});
+/// What the runtime knows a kernel by.
+template <class... Parameters>
+const void* entry_of(void (*kernel)(Parameters...)) {
+  return reinterpret_cast<const void*>(kernel);
 }
 
-template <class To, class From>
-NYBBLE_DEVICE To bits_as(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof to);
-  return to;
-}
+/// Declares the shared memory that the launch asked for. A function would change the machine code.
+#define NYBBLE_DYNAMIC_SHARED(name, alignment) \
+  extern __shared__ __align__(alignment) std::byte name[]  // NOLINT(bugprone-macro-parentheses)
 
-template <class T>
-NYBBLE_DEVICE T read(const std::byte* address) {
-  return *reinterpret_cast<const T*>(address);
-}
-
-NYBBLE_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
-NYBBLE_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
-NYBBLE_DEVICE int lane_index() { return thread_index() % 32; }
-/// The shuffle tells the compiler that all lanes agree, so what follows from it is computed once.
-NYBBLE_DEVICE int warp_index() { return __shfl_sync(kAllLanes, thread_index() / 32, 0); }
-
-NYBBLE_DEVICE std::uint32_t shared_address(const void* pointer) {
-  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
-/// Two 16-bit floats in a register.
-template <DType kType>
-using Pair = std::conditional_t<kType == DType::f16, __half2, __nv_bfloat162>;
-
-template <DType kType>
-NYBBLE_DEVICE Pair<kType> round_pair(float2 values) {
-  if constexpr (kType == DType::f16) {
-    return __float22half2_rn(values);
-  } else {
-    return __float22bfloat162_rn(values);
-  }
-}
-
-/// The same, but what would overflow becomes the largest finite value.
+/// As `round_pair`, but what would overflow becomes the largest finite value.
 template <DType kType>
 NYBBLE_DEVICE Pair<kType> round_pair_finite(float2 values) {
   std::uint32_t both = 0;
@@ -167,11 +125,6 @@ NYBBLE_DEVICE uint4 load_matrices(std::uint32_t row_address) {
                : "memory");
   return result;
 }
-
-/// A lane's share of 16 x 16 weights, as the A operand.
-struct Fragment {
-  std::uint32_t regs[4];
-};
 
 /// sums[16 rows, 8 tokens] += weights * activations.
 template <DType kType>

@@ -249,7 +249,7 @@ __global__ __launch_bounds__(
   constexpr Scheme kScheme = kSchemes[kIndex].scheme;
   constexpr KernelShape kShape{Loop::tma, kTokens};
   constexpr bool kTradesRegisters = kShape.producer_warps() > 1;
-  extern __shared__ __align__(1024) std::byte shared[];
+  NYBBLE_DYNAMIC_SHARED(shared, 1024);
   const Tiling& tiling = args.tiling;
   const std::uint32_t ring = shared_address(shared) + StripDecoder<kScheme, kType>::kTableBytes;
   const std::uint32_t barriers = ring + tiling.barriers_at;
@@ -283,9 +283,7 @@ __global__ __launch_bounds__(
 
 template <int kIndex, DType kType, int kTokens>
 struct Entry {
-  static const void* address() {
-    return reinterpret_cast<const void*>(&tma_kernel<kIndex, kType, kTokens>);
-  }
+  static const void* address() { return entry_of(&tma_kernel<kIndex, kType, kTokens>); }
 };
 
 constexpr int kCompiled = scheme_index(NYBBLE_SCHEME);

@@ -1,0 +1,12 @@
+# What `make test-cuda-emulated` runs: the GPU's tests, less those that take seconds here.
+function(nybble_add_emulated_test name program architecture filter)
+  nybble_add_device_test(emulated.${name} ${program} cuda NYBBLE_CUDA_ARCH=${architecture}
+    GTEST_FILTER=${filter} NYBBLE_REQUIRE_GPU=1 NYBBLE_TEST_CASES=40 NYBBLE_TEST_PLANS=4)
+endfunction()
+
+nybble_add_emulated_test(conformance.sm_120 conformance_test 120
+  -*ThanAGridHasBlocks:*Beyond32Bits)
+nybble_add_emulated_test(kernels.sm_80 cuda_kernels_test 80
+  -*ManyUnevenTiles*:*AChainOfCalls*:*TheKernelBeforeWrites*)
+
+add_custom_target(emulated_tests DEPENDS conformance_test cuda_kernels_test)
