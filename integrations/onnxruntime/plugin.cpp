@@ -2,8 +2,6 @@
 
 #include <memory>
 #include <span>
-#include <stdexcept>
-#include <string>
 
 #include "provider.hpp"
 #include "runtime.hpp"
@@ -73,14 +71,9 @@ NYBBLE_ENTRY_POINT OrtStatus* CreateEpFactories(const char* /*registered_name*/,
                                                 const OrtApiBase* base, const OrtLogger* /*logger*/,
                                                 OrtEpFactory** factories, std::size_t /*room*/,
                                                 std::size_t* made) noexcept {
-  const OrtApi* api = base->GetApi(kApiVersion);
-  // Every version of the API can report an error.
-  return Runtime(*base->GetApi(1)).status_of([&] {
-    if (api == nullptr) {
-      throw std::runtime_error(std::string("ONNX Runtime is ") + base->GetVersionString() +
-                               "; nybble needs 1.24 or later");
-    }
-    factories[0] = std::make_unique<Factory>(Runtime(*api)).release();
+  // Every runtime has the first version of the API, in which to report that it lacks ours.
+  return Runtime(*base, 1).status_of([&] {
+    factories[0] = std::make_unique<Factory>(Runtime(*base, kApiVersion)).release();
     *made = 1;
   });
 }

@@ -83,6 +83,11 @@ void Provider::claim_nodes(const OrtGraph* graph, OrtEpGraphSupportInfo* claims)
     return warn("nybble takes no nodes, as the speed of its '" + path +
                 "' kernels is unmeasured. Set its option 'force' to 1 to use them.");
   }
+  // This release would give the fused nodes of two graphs the same names, and then refuse the
+  // model.
+  if (ort_.release().starts_with("1.24.") && !weights_.empty()) {
+    return warn("nybble takes the nodes of only one subgraph before ONNX Runtime 1.25.");
+  }
 
   const OrtNodeFusionOptions fusion{.ort_version_supported = kApiVersion,
                                     .drop_constant_initializers = true};

@@ -8,6 +8,8 @@
 #include <memory>
 #include <span>
 #include <stdexcept>
+#include <string>
+#include <string_view>
 #include <vector>
 
 namespace nybble::onnxruntime {
@@ -29,9 +31,16 @@ struct Tensor {
 /// in Python, onnxruntime and onnxruntime-genai each load their own.
 class Runtime {
  public:
-  explicit Runtime(const OrtApi& api) : api_(&api) {}
+  Runtime(const OrtApiBase& base, std::uint32_t api_version)
+      : api_(base.GetApi(api_version)), release_(base.GetVersionString()) {
+    if (api_ != nullptr) return;
+    throw std::runtime_error("ONNX Runtime is " + std::string(release_) + "; nybble needs 1." +
+                             std::to_string(api_version) + " or later");
+  }
 
   const OrtApi* operator->() const { return api_; }
+  /// Such as "1.24.2".
+  [[nodiscard]] std::string_view release() const { return release_; }
 
   void check(OrtStatus* status) const {
     if (status == nullptr) return;
@@ -78,6 +87,7 @@ class Runtime {
 
  private:
   const OrtApi* api_;
+  const char* release_;
 };
 
 }  // namespace nybble::onnxruntime

@@ -32,8 +32,8 @@ def library_path() -> str:
         "this build of nybble has no ONNX Runtime plugin, which needs ONNX Runtime's headers. "
         "Install nybble again with `pip install --force-reinstall --no-cache-dir "
         "-C cmake.define.NYBBLE_ONNXRUNTIME=ON .`, which downloads them. With no network, add "
-        "`-C cmake.define.ONNXRUNTIME_INCLUDE_DIR=FOLDER`, naming the include folder of ONNX "
-        "Runtime 1.24 or later.",
+        "`-C cmake.define.ONNXRUNTIME_INCLUDE_DIR=FOLDER`, naming the folder that holds "
+        "onnxruntime_c_api.h of version 1.24 or later.",
         "unsupported",
     )
 

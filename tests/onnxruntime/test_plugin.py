@@ -1,6 +1,5 @@
 """Which nodes the plugin takes, what they compute, and how it behaves as the runtime's guest."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -14,7 +13,6 @@ import pytest
 from graphs import error, gaussian, graph, model, random_weight, session, taken
 from ml_dtypes import bfloat16
 from onnx import TensorProto, helper
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nybble
 
@@ -165,14 +163,16 @@ def test_an_omitted_projection_stays_with_the_runtime():
     assert np.array_equal(run(plugin, gaussian(5, 64)), np.zeros((5, 40)))
 
 
-@pytest.mark.parametrize(
-    ("bits", "attributes", "reason"),
-    [(4, {"weight_prepacked": 1}, "'weight_prepacked' is 1"), (3, {}, "'bits' is 3")],
-)
-def test_other_layouts_stay_with_the_runtime(bits, attributes, reason, capfd):
-    with contextlib.suppress(Fail):  # The runtime may not know them either.
-        assert taken(session(one_product(random_weight(64, 64, bits), **attributes))) == []
-    assert reason in capfd.readouterr().err
+@pytest.mark.skipif(ort_version() < (1, 32), reason="the attribute may be unknown to it")
+def test_weights_prepacked_for_cuda_stay_with_the_runtime(capfd):
+    assert taken(session(one_product(random_weight(64, 64), weight_prepacked=1))) == []
+    assert "'weight_prepacked' is 1" in capfd.readouterr().err
+
+
+def test_a_width_that_has_no_layout_is_the_runtimes_to_refuse(capfd):
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        session(one_product(random_weight(64, 64, bits=3)))
+    assert "'bits' is 3" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -192,7 +192,7 @@ def test_branches_with_shared_weights_or_only_shared_names(shared):
     whole = model([choice], weights[0].constants() if shared else {})
     whole.graph.input.append(helper.make_tensor_value_info("c", TensorProto.BOOL, []))
     plugin = session(whole)
-    assert taken(plugin) == [PRODUCT_WITH_BIAS] * 2
+    assert taken(plugin) == [PRODUCT_WITH_BIAS] * (1 if ort_version() == (1, 24) else 2)
     for condition, w, b in zip((True, False), weights, biases, strict=True):
         assert error(run(plugin, x, c=np.array(condition)), w.product(x) + b) < 1e-5
 
@@ -205,6 +205,18 @@ def test_weights_that_another_node_reads_stay_for_it():
     assert taken(plugin) == [PRODUCT]
     assert error(y, w.product(x)) < 1e-5
     assert np.array_equal(z, 2 * w.tensors["scales"])
+
+
+def test_weights_that_the_caller_supplies_replace_the_files(tmp_path):
+    stored, w, x = random_weight(40, 64, seed=1), random_weight(40, 64), gaussian(5, 64)
+    onnx.save(
+        one_product(stored), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0
+    )
+    values = [*map(onnxruntime.OrtValue.ortvalue_from_numpy, w.tensors.values())]
+    options = onnxruntime.SessionOptions()
+    options.add_external_initializers([*w.constants()], values)
+    plugin = nybble.onnxruntime.session(tmp_path / "m.onnx", options, force=True)
+    assert error(run(plugin, x), w.product(x)) < 1e-5
 
 
 def test_the_bits_depend_on_neither_threads_nor_overlapping_runs():
@@ -264,7 +276,7 @@ large.run(None, dict.fromkeys("ab", numpy.ones((1, 4096), "f")))
 print(*usage() - before)
 """
     memory, threads = map(int, python(script, tmp_path, OMP_NUM_THREADS="4").stdout.split())
-    assert codes.nbytes < memory < 1.25 * codes.nbytes
+    assert codes.nbytes < memory < 1.5 * codes.nbytes  # With the scales, on huge pages.
     assert threads == 2  # The session's own, beside the caller.
 
 
