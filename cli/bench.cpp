@@ -165,7 +165,8 @@ class Sweep {
     };
 
     for (const auto [n, k] : layer.shapes) {
-      const Weights weights = bench_.prepare({random_matrix(weight_spec(format, n, k), 0)});
+      const Weights weights =
+          bench_.prepare({random_matrix(weight_spec(format, n, k), 0)}, arguments_.recipe);
       for (Case& point : cases) {
         Recipe recipe = arguments_.recipe;
         recipe.precision = point.precision;

@@ -26,10 +26,10 @@ struct RunArguments : Arguments {
 };
 
 struct GemmArguments : RunArguments {
-  std::string format = "int4-g128";
-  Shape shape = {1, 4096, 4096};
-  int groups = 1;
-  bool quantize = false;  ///< Round Gaussian weights, rather than draw codes.
+  std::optional<std::string> format;
+  std::optional<std::int64_t> m, n, k;
+  std::optional<int> groups;  ///< If given, what is not is drawn for each group.
+  bool quantize = false;      ///< Round Gaussian weights, rather than draw codes.
 };
 
 struct CheckArguments : RunArguments {

@@ -74,9 +74,10 @@ void add_run_options(CLI::App& command, RunArguments& arguments) {
   add_parsed(command, "--device", arguments.device, Device::parse,
              "cpu or cuda[:i] [the best present]");
   add_threads(command);
-  add_parsed(command, "--a", arguments.recipe.a, parse_dtype,
-             "Type of A: f32, f16 or bf16 [f32 on the CPU, bf16 on a GPU]");
-  add_parsed(command, "--d", arguments.recipe.d, parse_dtype, "Type of D [that of A]");
+  add_parsed(command, "--a", arguments.recipe.a, OperandType::parse,
+             "Type of A: f32, f16, bf16, or a block-scaled format [f32 on the CPU, bf16 on a GPU]");
+  add_parsed(command, "--d", arguments.recipe.d, OperandType::parse,
+             "Type of D [that of A; bf16 if that is block-scaled]");
   command.add_flag("--batch-invariant", arguments.recipe.batch_invariant,
                    "Make a row's bits independent of M");
   command
@@ -99,8 +100,17 @@ void add_epilogue_options(CLI::App& command, Recipe& recipe) {
                                       {"relu", Activation::relu},
                                       {"gelu", Activation::gelu},
                                       {"gelu_tanh", Activation::gelu_tanh},
-                                      {"silu", Activation::silu}}));
+                                      {"silu", Activation::silu},
+                                      {"clamped_swiglu", Activation::clamped_swiglu}}));
   command.add_flag("--gated", recipe.gated, "Take B's rows as gate and up pairs; D is [M,N/2]");
+  command.add_flag("--rms-norm", recipe.norm, "Apply an RMSNorm to A");
+  command.add_option("--d-scale", recipe.d_scale, "Scales of a block-scaled D [its format's]")
+      ->transform(one_of<Scale>({{"ue4m3", Scale::e4m3}, {"ue8m0", Scale::e8m0}}));
+  command
+      .add_option("--norm-constant,--norm_constant", recipe.norm_constant,
+                  "Factor of a block-scaled D before it is rounded")
+      ->check(finite());
+  command.add_flag("--plain-scales", recipe.plain_scales, "Do not swizzle block scales");
 }
 
 void add_precision(CLI::App& command, Recipe& recipe) {
@@ -119,12 +129,19 @@ void add_gemm(CLI::App& app, Action& action) {
   GemmArguments& arguments = attach(command, action, run_gemm);
   arguments.method.unfused = false;
   arguments.method.checked_products = std::int64_t{1} << 28;
-  command.add_option("--b", arguments.format, "Format of B");
-  command.add_option("--m", arguments.shape.m, "Rows of A")->check(dimension(0));
-  command.add_option("--n", arguments.shape.n, "Rows of B")->check(dimension(1));
-  command.add_option("--k", arguments.shape.k, "Columns of both")->check(dimension(1));
-  command.add_option("--groups", arguments.groups, "Problems of this shape in one call")
+  command.add_option("--b", arguments.format,
+                     "Format of B [that of a block-scaled A, or int4-g128]");
+  command.add_option("--m", arguments.m, "Rows of A")->check(dimension(0));
+  command.add_option("--n", arguments.n, "Rows of B")->check(dimension(1));
+  command.add_option("--k", arguments.k, "Columns of both")->check(dimension(1));
+  command
+      .add_option("--groups", arguments.groups,
+                  "Products in one call; sizes, alpha and beta are drawn for each, unless given")
       ->check(CLI::Range(1, 1 << 16).description(""));
+  command.add_flag("--device-group", arguments.recipe.device_group,
+                   "Give shapes and pointers in device memory");
+  command.add_flag("--unpacked", arguments.recipe.unpacked_b,
+                   "Give a block-scaled B as it is, without packing");
   command.add_flag("--quantize", arguments.quantize,
                    "Make B by quantizing Gaussian weights, not from random codes");
   add_precision(command, arguments.recipe);

@@ -10,42 +10,6 @@
 namespace nybble::cli {
 namespace {
 
-/// Everything in a problem but its weight.
-struct Operands {
-  DeviceMatrix a;
-  DeviceMatrix c;
-  DeviceMatrix bias;
-  DeviceMatrix d;
-
-  [[nodiscard]] Problem problem(const PackedMatrix* b, const Recipe& recipe) const {
-    return {a.view(),
-            b,
-            d.view(),
-            {.alpha = recipe.alpha,
-             .beta = recipe.beta,
-             .c = c.view(),
-             .bias = {bias.view().data, bias.view().dtype, bias.view().cols},
-             .activation = recipe.activation,
-             .gated = recipe.gated}};
-  }
-};
-
-Operands make_operands(const PackedMatrix& b, std::int64_t m, const Recipe& recipe,
-                       std::uint64_t seed) {
-  const Device device = b.device();
-  Operands operands;
-  operands.a = DeviceMatrix::gaussian(device, *recipe.a, m, b.cols(), 3 * seed);
-  if (recipe.beta != 0) {
-    operands.c = DeviceMatrix::gaussian(device, *recipe.c, m, b.rows(), 3 * seed + 1);
-  }
-  if (recipe.bias) {
-    operands.bias = DeviceMatrix::gaussian(device, *recipe.d, 1, b.rows(), 3 * seed + 2);
-  }
-  operands.d = {device, *recipe.d, m, recipe.gated ? b.rows() / 2 : b.rows()};
-  operands.d.poison();
-  return operands;
-}
-
 /// Samples the trials in turn, so that all of them see the same drift in clocks and bandwidth.
 template <std::size_t kCount>
 std::array<std::optional<double>, kCount> medians(const std::array<Trial, kCount>& trials,
@@ -83,30 +47,6 @@ std::unique_ptr<Rig> make_rig([[maybe_unused]] Device device) {
 }
 
 }  // namespace
-
-Weights::Weights(std::vector<QuantizedMatrix> group, Device device, std::size_t rotation_bytes)
-    : group_(std::move(group)) {
-  std::vector<std::size_t> offsets = {0};
-  for (const QuantizedMatrix& matrix : group_) {
-    const std::size_t size = packed_size(matrix.spec(), device);
-    offsets.push_back(offsets.back() +
-                      (size + Buffer::kAlignment - 1) / Buffer::kAlignment * Buffer::kAlignment);
-  }
-  const std::size_t copy_bytes = offsets.back();
-  const int copies = copies_for(copy_bytes, rotation_bytes);
-  memory_ = Buffer(device, copies * copy_bytes);
-
-  for (int copy = 0; copy < copies; ++copy) {
-    for (std::size_t i = 0; i < group_.size(); ++i) {
-      const std::span place(
-          static_cast<std::byte*>(memory_.data()) + copy * copy_bytes + offsets[i],
-          offsets[i + 1] - offsets[i]);
-      packed_.push_back(copy == 0 ? pack_into(group_[i], device, place)
-                                  : PackedMatrix(group_[i].spec(), device, place));
-    }
-  }
-  replicate(device, memory_, copy_bytes);
-}
 
 Measurement operator+(Measurement first, const Measurement& second) {
   first.error = std::max(first.error, second.error);
@@ -152,91 +92,89 @@ Bench::Bench(Device device, const Method& method)
       method_(method),
       rig_(method.samples != 0 ? make_rig(device) : nullptr) {}
 
-Weights Bench::prepare(std::vector<QuantizedMatrix> group) const {
-  return {std::move(group), device(), method_.rotation_bytes()};
+Weights Bench::prepare(std::vector<QuantizedMatrix> group, const Recipe& recipe) const {
+  return {std::move(group), device(), method_.rotation_bytes(), recipe};
 }
 
-Measurement Bench::measure(const Weights& weights, std::int64_t m, Recipe recipe) {
-  recipe = with_default_types(recipe);
-  const std::size_t members = weights.group().size();
+Measurement Bench::measure(const Weights& weights, std::span<const Member> members,
+                           const Recipe& recipe) {
   std::vector<Operands> operands;
   std::vector<std::vector<Problem>> calls(weights.copies());
-  for (std::size_t i = 0; i < members; ++i) {
-    operands.push_back(make_operands(weights.packed(0, i), m, recipe, i));
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    operands.emplace_back(device(), weights.group()[i].spec(), members[i], recipe, i);
     for (int copy = 0; copy < weights.copies(); ++copy) {
-      calls[copy].push_back(operands[i].problem(&weights.packed(copy, i), recipe));
+      weights.bind(calls[copy].emplace_back(operands[i].problem()), copy, i);
     }
   }
   Options options{recipe.precision, recipe.batch_invariant, rig_ ? rig_->context() : Context{}};
-  const Buffer workspace(device(), workspace_size(calls[0], options));
+  const DeviceGroups groups(recipe.device_group ? calls : std::vector<std::vector<Problem>>());
+  const Buffer workspace(device(), recipe.device_group ? workspace_size(groups[0], options)
+                                                       : workspace_size(calls[0], options));
   options.workspace = {static_cast<std::byte*>(workspace.data()), workspace.size()};
-  const Call call = [&](int copy) { matmul(calls[copy], options); };
+  const Call call = [&](int copy) {
+    recipe.device_group ? matmul(groups[copy], options) : matmul(calls[copy], options);
+  };
 
   call(0);
   Measurement result;
   result.kernel = kernel_name(calls[0][0], options);
   // A gated output is the product of two factors, each of which may be off by the bound.
-  result.bound =
-      error_bound(*recipe.a, *recipe.d, recipe.precision, device()) * (recipe.gated ? 2 : 1);
+  result.bound = error_bound(calls[0][0], recipe.precision) * (recipe.gated ? 2 : 1);
   std::vector<DeviceMatrix> checked;
-  for (std::size_t i = 0; i < members; ++i) {
-    const auto& [a, c, bias, d] = operands[i];
-    const Operands host = {a.sample(), c.sample(), bias.sample(), d.sample()};
-    const Problem problem = host.problem(nullptr, recipe);
-    const Comparison comparison = compare_with_reference(
-        problem.a, weights.group()[i], problem.d, problem.epilogue, method_.checked_products);
+  const auto products = method_.checked_products / std::ssize(members);
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    const Operands host = operands[i].sample();
+    const Comparison comparison =
+        compare_with_reference(host.problem(), weights.group()[i], products);
     result.error = std::max(result.error, comparison.error);
-    checked.push_back(host.d);
+    checked.push_back(host.d());
   }
-  if (!rig_ || m == 0) return result;
+  if (!rig_ || members[0].m == 0) return result;
 
-  for (const Operands& member : operands) member.d.poison();
-  result.timing = time(call, weights, m, recipe, result.kernel);
-  for (std::size_t i = 0; i < members; ++i) {
-    result.repeatable = result.repeatable && operands[i].d.sample().has_same_bits(checked[i]);
+  for (const Operands& member : operands) member.d().poison();
+  result.timing = time(call, weights, members, recipe, result.kernel);
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    result.repeatable = result.repeatable && operands[i].d().sample().has_same_bits(checked[i]);
   }
   return result;
 }
 
-Record Bench::describe(Recipe recipe) const {
-  recipe = with_default_types(recipe);
+Record Bench::describe(const Recipe& recipe) const {
   const std::string peer = rig_ && method_.peer ? rig_->peer_name() : "";
   return {{"device", device().name()},
           {"device_model", info_.model},
           {"path", info_.path},
           {"threads", device() == Device{} ? Value(num_threads()) : Value()},
-          {"a", std::string(name_of(*recipe.a))},
-          {"d", std::string(name_of(*recipe.d))},
+          {"a", recipe.a_type(device()).name()},
+          {"d", recipe.d_type(device()).name()},
           {"peer", peer.empty() ? Value() : Value(peer)}};
 }
 
-Recipe Bench::with_default_types(Recipe recipe) const {
-  recipe.a = recipe.a.value_or(default_dtype(device()));
-  recipe.d = recipe.d.value_or(*recipe.a);
-  recipe.c = recipe.c.value_or(*recipe.d);
-  return recipe;
-}
-
-Timing Bench::time(const Call& call, const Weights& weights, std::int64_t m, const Recipe& recipe,
-                   const std::string& kernel) {
+Timing Bench::time(const Call& call, const Weights& weights, std::span<const Member> members,
+                   const Recipe& recipe, const std::string& kernel) {
+  const OperandType a = recipe.a_type(device());
+  // Integers hold the values of E2M1 exactly.
+  const Precision narrowest =
+      a.format && a.format->code == Code::e2m1 ? Precision::fast : recipe.precision;
   const QuantizedMatrix& first = weights.group().front();
   const bool has_peer = method_.peer && weights.group().size() == 1;
-  const auto [time, unfused_time, peer_time, bandwidth, peak] = medians(
-      std::array{rig_->time(call, weights.copies()),
-                 method_.unfused ? rig_->time_unfused(call, weights.copies()) : Trial(),
-                 has_peer
-                     ? rig_->time_peer({m, first.rows(), first.cols()}, method_.rotation_bytes())
-                     : Trial(),
-                 rig_->bandwidth(), rig_->peak(*recipe.a, recipe.precision)},
-      method_);
+  const auto [time, unfused_time, peer_time, bandwidth, peak] =
+      medians(std::array{rig_->time(call, weights.copies()),
+                         method_.unfused ? rig_->time_unfused(call, weights.copies()) : Trial(),
+                         has_peer ? rig_->time_peer({members[0].m, first.rows(), first.cols()},
+                                                    method_.rotation_bytes())
+                                  : Trial(),
+                         rig_->bandwidth(), rig_->peak(a.dtype, narrowest)},
+              method_);
 
   Timing timing;
   timing.time = *time;
   timing.unfused_time = unfused_time;
   timing.peer_time = peer_time;
-  for (const QuantizedMatrix& matrix : weights.group()) {
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    const QuantizedMatrix& matrix = weights.group()[i];
     timing.bytes += static_cast<double>(matrix.size());
-    timing.operations += 2.0 * static_cast<double>(m) * matrix.rows() * matrix.cols();
+    timing.operations += 2.0 * static_cast<double>(members[i].m) * matrix.rows() * matrix.cols();
   }
   timing.memory_time = timing.bytes / *bandwidth;
   // Tensor cores multiply fp8 at twice the rate that was measured in bf16.

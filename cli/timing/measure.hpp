@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -11,25 +12,10 @@
 
 #include "nybble/reference.hpp"
 #include "report.hpp"
+#include "timing/operands.hpp"
 #include "timing/rig.hpp"
 
 namespace nybble::cli {
-
-inline DType default_dtype(Device device) { return device == Device{} ? DType::f32 : DType::bf16; }
-
-/// A call, but for its weights and M.
-struct Recipe {
-  std::optional<DType> a;  ///< By default the device's.
-  std::optional<DType> d;  ///< By default A's.
-  std::optional<DType> c;  ///< By default D's.
-  float alpha = 1;
-  float beta = 0;
-  bool bias = false;
-  Activation activation = Activation::none;
-  bool gated = false;
-  Precision precision = Precision::exact;
-  bool batch_invariant = false;
-};
 
 /// How much is measured, and how carefully.
 struct Method {
@@ -44,23 +30,6 @@ struct Method {
   [[nodiscard]] std::size_t rotation_bytes() const {
     return samples != 0 ? static_cast<std::size_t>(rotation_mib) << 20 : 0;
   }
-};
-
-/// The weights of one call, packed once and then copied until they outgrow every cache.
-class Weights {
- public:
-  Weights(std::vector<QuantizedMatrix> group, Device device, std::size_t rotation_bytes);
-
-  [[nodiscard]] std::span<const QuantizedMatrix> group() const { return group_; }
-  [[nodiscard]] int copies() const { return static_cast<int>(packed_.size() / group_.size()); }
-  [[nodiscard]] const PackedMatrix& packed(int copy, std::size_t member) const {
-    return packed_[copy * group_.size() + member];
-  }
-
- private:
-  std::vector<QuantizedMatrix> group_;
-  Buffer memory_;
-  std::vector<PackedMatrix> packed_;
 };
 
 /// Medians, in microseconds a call.
@@ -97,17 +66,23 @@ class Bench {
   /// Throws if the device is absent.
   Bench(Device device, const Method& method);
 
-  [[nodiscard]] Weights prepare(std::vector<QuantizedMatrix> group) const;
-  Measurement measure(const Weights& weights, std::int64_t m, Recipe recipe);
+  [[nodiscard]] Weights prepare(std::vector<QuantizedMatrix> group,
+                                const Recipe& recipe = {}) const;
+  /// `members` has an entry for each of the weights.
+  Measurement measure(const Weights& weights, std::span<const Member> members,
+                      const Recipe& recipe);
+  Measurement measure(const Weights& weights, std::int64_t m, const Recipe& recipe) {
+    return measure(
+        weights, std::array{Member{m, recipe.alpha.value_or(1), recipe.beta.value_or(0)}}, recipe);
+  }
 
   [[nodiscard]] Device device() const { return info_.device; }
   /// The device, and the types that the recipe comes to on it.
-  [[nodiscard]] Record describe(Recipe recipe) const;
+  [[nodiscard]] Record describe(const Recipe& recipe) const;
 
  private:
-  [[nodiscard]] Recipe with_default_types(Recipe recipe) const;
-  Timing time(const Call& call, const Weights& weights, std::int64_t m, const Recipe& recipe,
-              const std::string& kernel);
+  Timing time(const Call& call, const Weights& weights, std::span<const Member> members,
+              const Recipe& recipe, const std::string& kernel);
 
   DeviceInfo info_;
   Method method_;

@@ -50,6 +50,9 @@ struct DeviceGroup {
   std::int64_t max_k = 0;
 };
 
+/// Whether the problem shares with the pattern all that a member does not say.
+NYBBLE_API bool fits_pattern(const Problem& problem, const Problem& pattern);
+
 NYBBLE_API void matmul(const DeviceGroup& group, const Options& options = {});
 NYBBLE_API std::size_t workspace_size(const DeviceGroup& group, const Options& options = {});
 

@@ -151,7 +151,13 @@ typedef struct nybble_spec {
   int64_t permuted_cols;
 } nybble_spec;
 
-enum { NYBBLE_SCALE_STANDARD, NYBBLE_SCALE_NO_CLIPPING, NYBBLE_SCALE_LEAST_ERROR };
+enum {
+  NYBBLE_SCALE_STANDARD,
+  NYBBLE_SCALE_NO_CLIPPING,
+  NYBBLE_SCALE_LEAST_ERROR,
+  NYBBLE_SCALE_CUTLASS,
+  NYBBLE_SCALE_TORCHAO
+};
 
 typedef struct nybble_quantize_options {
   size_t struct_size;
@@ -245,9 +251,46 @@ NYBBLE_API nybble_status nybble_unpack(const nybble_packed* matrix, const nybble
                                        nybble_quantized** result);
 NYBBLE_API void nybble_packed_free(nybble_packed* matrix);
 
+/* ---- Block-scaled matrices, in the caller's memory on a device ---- */
+
+enum { NYBBLE_SCALES_PLAIN, NYBBLE_SCALES_SWIZZLED };
+
+/* nybble_describe_scaled starts one. An input's codes and scales are only read. */
+typedef struct nybble_scaled {
+  void* codes;
+  void* scales;
+  int64_t rows, cols;
+  int64_t stride; /* Bytes from one row of codes to the next. */
+  int32_t layout;
+  int32_t global_divides; /* As CUTLASS's norm constant does. */
+  float global_scale;
+  const float* device_global_scale; /* If set, is read in its place when a kernel runs. */
+  int32_t parsed[8];                /* The format and the device. */
+} nybble_scaled;
+
+/* Rows without padding, plain scales, a global scale of 1, and no memory yet. */
+NYBBLE_API nybble_status nybble_describe_scaled(const char* format, const char* device,
+                                                int64_t rows, int64_t cols, nybble_scaled* result);
+/* The bytes that `scales` must have. */
+NYBBLE_API nybble_status nybble_scales_size(const nybble_scaled* matrix, size_t* size);
+/* Rounds floats on the device. The rule is NYBBLE_SCALE_CUTLASS or NYBBLE_SCALE_TORCHAO. */
+NYBBLE_API nybble_status nybble_quantize_into(const nybble_matrix* from, const nybble_scaled* to,
+                                              int32_t scale_rule, const nybble_context* context);
+/* Writes, on the device of `kind`, the global scale at which the floats just fit its format. */
+NYBBLE_API nybble_status nybble_find_global_scale(const nybble_matrix* floats,
+                                                  const nybble_scaled* kind, float* to,
+                                                  const nybble_context* context);
+
 /* ---- Products ---- */
 
-enum { NYBBLE_IDENTITY, NYBBLE_RELU, NYBBLE_GELU, NYBBLE_GELU_TANH, NYBBLE_SILU };
+enum {
+  NYBBLE_IDENTITY,
+  NYBBLE_RELU,
+  NYBBLE_GELU,
+  NYBBLE_GELU_TANH,
+  NYBBLE_SILU,
+  NYBBLE_CLAMPED_SWIGLU
+};
 enum { NYBBLE_EXACT, NYBBLE_FAST };
 
 /* D = activation(alpha * A * B^T + beta * C + bias), with all memory on B's device. */
@@ -260,9 +303,14 @@ typedef struct nybble_problem {
   const float* device_alpha;  /* Null, or a further factor, read when the kernel runs. */
   nybble_matrix c;            /* [M,N]. May be D itself; a stride of 0 repeats a row. */
   nybble_vector bias;         /* [N], or empty. */
-  int32_t activation;         /* One of NYBBLE_IDENTITY to NYBBLE_SILU. */
+  int32_t activation;         /* One of NYBBLE_IDENTITY to NYBBLE_CLAMPED_SWIGLU. */
   int32_t gated;              /* B's rows alternate between gate and up, and D is [M,N/2]. */
   const int32_t* device_rows; /* Null, or how many rows to write, read when the kernel runs. */
+  float limit;                /* Of NYBBLE_CLAMPED_SWIGLU. */
+  nybble_vector norm_weight;  /* [K] for an RMSNorm of A, or empty. */
+  float norm_epsilon, norm_weight_offset;
+  /* Each, if set, takes the place of a, b or d. */
+  const nybble_scaled *scaled_a, *scaled_b, *scaled_d;
 } nybble_problem;
 
 typedef struct nybble_options {
@@ -285,6 +333,106 @@ NYBBLE_API nybble_status nybble_kernel_name(const nybble_problem* problem,
                                             const nybble_options* options, char* name,
                                             size_t capacity);
 
+/* ---- Groups whose shapes and pointers are in the device's memory ---- */
+
+/* Strides count elements for floats, and bytes for codes. */
+typedef struct nybble_group_member {
+  int32_t m, n, k, permuted_cols;
+  float alpha, beta;
+  const void *a, *b, *c, *bias;
+  void* d;
+  const void *a_scales, *b_scales;
+  void* d_scales;
+  int64_t a_stride, b_stride, c_stride, d_stride;
+} nybble_group_member;
+
+typedef struct nybble_device_group {
+  const nybble_problem* pattern; /* All that the members share. */
+  const nybble_group_member* members;
+  int64_t count;
+  int64_t max_m, max_n, max_k; /* A member with a size above these, or below 1, is skipped. */
+} nybble_device_group;
+
+NYBBLE_API nybble_status nybble_group_member_of(const nybble_problem* problem,
+                                                nybble_group_member* member);
+NYBBLE_API nybble_status nybble_matmul_device_group(const nybble_device_group* group,
+                                                    const nybble_options* options);
+NYBBLE_API nybble_status nybble_device_group_workspace_size(const nybble_device_group* group,
+                                                            const nybble_options* options,
+                                                            size_t* size);
+
+/* ---- Experts: nybble/experts.hpp defines slots and positions ---- */
+
+typedef struct nybble_experts nybble_experts;
+
+NYBBLE_API nybble_status nybble_pack_experts(nybble_quantized* const* experts, size_t count,
+                                             const char* device, const nybble_context* context,
+                                             nybble_experts** result);
+/* The bytes from one expert to the next. nybble_pack_into may fill each in turn, for the view. */
+NYBBLE_API nybble_status nybble_expert_stride(const nybble_spec* spec, const char* device,
+                                              size_t* stride);
+NYBBLE_API nybble_status nybble_experts_view(const nybble_spec* spec, size_t count,
+                                             const char* device, const void* memory, size_t size,
+                                             nybble_experts** result);
+NYBBLE_API void nybble_experts_free(nybble_experts* experts);
+
+typedef struct nybble_routing {
+  int64_t tokens, top_k;
+  const void* ids;           /* [tokens, top_k] */
+  int32_t id_type;           /* NYBBLE_I32 or NYBBLE_I64. */
+  const int32_t* expert_map; /* Null, or the expert of each id below map_size. */
+  int64_t map_size;
+} nybble_routing;
+
+typedef struct nybble_expert_order {
+  int64_t tokens, top_k, experts;
+  int32_t* offsets;           /* [experts + 1] */
+  int32_t *slots, *positions; /* [tokens * top_k] each. */
+} nybble_expert_order;
+
+/* Experts, and what follows their product. */
+typedef struct nybble_expert_stage {
+  const nybble_experts* b;
+  nybble_matrix bias; /* [experts,N], or empty. */
+  int32_t activation, gated;
+  float limit;
+} nybble_expert_stage;
+
+typedef struct nybble_expert_problem {
+  nybble_matrix a; /* [tokens,K] if gather, and else [slots,K]. */
+  int32_t gather;
+  nybble_expert_stage stage;
+  nybble_expert_order order;
+  nybble_mutable_matrix d; /* [slots,N] */
+} nybble_expert_problem;
+
+typedef struct nybble_mixture {
+  nybble_matrix x; /* [tokens,H] */
+  nybble_routing routing;
+  nybble_matrix weights; /* [tokens,top_k] */
+  nybble_expert_stage gate_up;
+  const nybble_experts* down;
+  nybble_matrix down_bias;
+  nybble_mutable_matrix y; /* May be x. */
+} nybble_mixture;
+
+NYBBLE_API nybble_status nybble_sort_by_expert(const char* device, const nybble_routing* routing,
+                                               const nybble_expert_order* order,
+                                               const nybble_context* context);
+NYBBLE_API nybble_status nybble_matmul_experts(const nybble_expert_problem* problem,
+                                               const nybble_options* options);
+NYBBLE_API nybble_status nybble_experts_workspace_size(const nybble_expert_problem* problem,
+                                                       const nybble_options* options, size_t* size);
+NYBBLE_API nybble_status nybble_combine_experts(const char* device, const nybble_matrix* outputs,
+                                                const nybble_expert_order* order,
+                                                const nybble_matrix* weights,
+                                                const nybble_mutable_matrix* y,
+                                                const nybble_context* context);
+NYBBLE_API nybble_status nybble_run_mixture(const nybble_mixture* layer,
+                                            const nybble_options* options);
+NYBBLE_API nybble_status nybble_mixture_workspace_size(const nybble_mixture* layer,
+                                                       const nybble_options* options, size_t* size);
+
 /* Start each descriptor from these. They record its size, so that it can grow at its end. */
 
 static inline nybble_problem nybble_default_problem(void) {
@@ -292,6 +440,7 @@ static inline nybble_problem nybble_default_problem(void) {
   memset(&problem, 0, sizeof problem);
   problem.struct_size = sizeof problem;
   problem.alpha = 1;
+  problem.limit = 7;
   return problem;
 }
 

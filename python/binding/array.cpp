@@ -267,6 +267,7 @@ void Array::make_contiguous() {
            " in elements; expected a contiguous, aligned array");
   }
   *this = Array(copy, name_);
+  is_copy_ = true;
 }
 
 MutableMatrixView Array::matrix() {
@@ -274,11 +275,15 @@ MutableMatrixView Array::matrix() {
     refuse(std::string(name_) + " holds " + python_name(type_) +
            "; expected float32, float16 or bfloat16");
   }
+  const auto [data, count, cols, stride] = rows();
+  return {data, static_cast<DType>(type_), count, cols, stride};
+}
+
+Array::Rows Array::rows() {
   if (rank_ == 0) refuse(std::string(name_) + " has no dimensions; expected at least one");
   if (!row_stride()) make_contiguous();
   const std::int64_t cols = shape().back();
-  return {data_, static_cast<DType>(type_), cols != 0 ? size() / cols : 0, cols,
-          row_stride().value()};
+  return {data_, cols != 0 ? size() / cols : 0, cols, row_stride().value()};
 }
 
 std::span<std::byte> Array::bytes() {
@@ -293,7 +298,7 @@ nb::object Array::new_like(Shape shape, ElementType type) const {
   }
   if (!kind_->new_empty) return nb::none();
   // torch parses separate extents a microsecond sooner than a tuple.
-  const nb::tuple extents = tuple_of(shape);
+  const nb::tuple extents = shape.empty() ? nb::make_tuple(nb::tuple()) : tuple_of(shape);
   if (type == type_) return kind_->new_empty(object_, *extents);
   return kind_->new_empty(object_, *extents,
                           nb::arg("dtype") = hooks().torch_dtype(python_name(type)));

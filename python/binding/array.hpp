@@ -53,6 +53,8 @@ class Array {
   /// `name` is the argument's, for errors.
   Array(nb::handle object, const char* name, Access access = Access::read);
 
+  [[nodiscard]] const nb::object& object() const { return object_; }
+  [[nodiscard]] bool is_copy() const { return is_copy_; }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] ElementType type() const { return type_; }
   [[nodiscard]] Shape shape() const { return {shape_.data(), rank_}; }
@@ -63,7 +65,15 @@ class Array {
 
   // An input that these cannot describe is replaced by a contiguous copy; an output is refused.
 
+  struct Rows {
+    void* data;
+    std::int64_t count;
+    std::int64_t cols;
+    std::int64_t stride;
+  };
   /// The last dimension as columns, and all others as rows.
+  [[nodiscard]] Rows rows();
+  /// The same, of floats.
   [[nodiscard]] MutableMatrixView matrix();
   [[nodiscard]] std::span<std::byte> bytes();
 
@@ -97,6 +107,7 @@ class Array {
   Device device_;
   ElementType type_ = ElementType::u8;
   bool needs_copy_ = false;  ///< Whatever its strides.
+  bool is_copy_ = false;
   std::size_t rank_ = 0;
   std::array<std::int64_t, kMaxRank> shape_{};
   std::array<std::int64_t, kMaxRank> strides_{};  ///< In elements.

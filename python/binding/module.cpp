@@ -61,7 +61,9 @@ void bind(nb::module_& module) {
   module.def("set_num_threads", set_threads, nb::arg("count").none(),
              "Sets the number of CPU threads. 0 restores the default, one for each CPU.");
   bind_weights(module);
+  bind_scaled(module);
   bind_matmul(module);
+  bind_experts(module);
 }
 
 }  // namespace

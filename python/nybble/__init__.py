@@ -9,6 +9,7 @@ from . import onnxruntime
 from ._checkpoint import Checkpoint, Layer, StoredMatrix, load
 from ._core import (
     MatrixSpec,
+    PackedExperts,
     PackedMatrix,
     QuantizedMatrix,
     best_device,
@@ -16,8 +17,27 @@ from ._core import (
     set_num_threads,
 )
 from ._error import Error
+from ._experts import (
+    ExpertOrder,
+    combine_experts,
+    expert_matmul,
+    expert_stride,
+    mixture_of_experts,
+    pack_experts,
+    sort_by_expert,
+    view_experts,
+)
 from ._machine import BuildInfo, Device, build_info, devices
-from ._matmul import kernel_name, matmul
+from ._matmul import (
+    GROUP_MEMBER,
+    Product,
+    RmsNorm,
+    group_members,
+    grouped_matmul,
+    kernel_name,
+    matmul,
+)
+from ._scaled import ScaledArray, quantize_activations
 from ._state import from_state, to_state
 from ._weights import (
     concatenate,
@@ -33,32 +53,48 @@ from ._weights import (
 __version__ = build_info().version
 
 __all__ = [
+    "GROUP_MEMBER",
     "BuildInfo",
     "Checkpoint",
     "Device",
     "Error",
+    "ExpertOrder",
     "Layer",
     "MatrixSpec",
+    "PackedExperts",
     "PackedMatrix",
+    "Product",
     "QuantizedMatrix",
+    "RmsNorm",
+    "ScaledArray",
     "StoredMatrix",
     "best_device",
     "build_info",
+    "combine_experts",
     "concatenate",
     "devices",
+    "expert_matmul",
+    "expert_stride",
     "from_state",
     "from_tensors",
+    "group_members",
+    "grouped_matmul",
     "interleave",
     "kernel_name",
     "load",
     "matmul",
+    "mixture_of_experts",
     "num_threads",
     "onnxruntime",
     "pack",
+    "pack_experts",
     "packed_size",
     "quantize",
+    "quantize_activations",
     "random_matrix",
     "set_num_threads",
+    "sort_by_expert",
     "to_state",
+    "view_experts",
     "view_packed",
 ]

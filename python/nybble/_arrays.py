@@ -15,6 +15,10 @@ _DLPACK_CUDA_DEVICES = (2, 13)
 _DLPACK_DEFAULT_STREAM = 1
 
 
+def is_float_name(name: str) -> bool:
+    return name in _FLOAT_NAMES or name.rpartition(".")[2] in _FLOAT_NAMES.values()
+
+
 @cache
 def float_name(dtype: Any) -> str:
     """The name of a float type, however NumPy, torch or the nybble command spells it."""

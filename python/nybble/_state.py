@@ -11,7 +11,7 @@ from . import _core
 from ._arrays import on_host
 from ._core import MatrixSpec, QuantizedMatrix
 from ._error import Error
-from ._weights import _quantized
+from ._weights import checked_matrix
 
 _VERSION = 1
 
@@ -21,7 +21,7 @@ def to_state(q: QuantizedMatrix) -> dict[str, NDArray[np.uint8]]:
 
     All are bytes, so that casting a model's floats to another type leaves them alone.
     """
-    planes = _core.planes(_quantized("q", q))
+    planes = _core.planes(checked_matrix("q", q))
     spec = np.array(bytearray(str(q.spec), "ascii"), np.uint8)
     return {"version": np.array([_VERSION], np.uint8), "spec": spec, **planes}
 

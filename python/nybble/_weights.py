@@ -12,10 +12,16 @@ from ._core import MatrixSpec, PackedMatrix, QuantizedMatrix
 from ._error import Error
 
 
-def _quantized(name: str, value: object) -> QuantizedMatrix:
+def checked_matrix(name: str, value: object) -> QuantizedMatrix:
     if not isinstance(value, QuantizedMatrix):
         raise Error(f"{name} is of type {type(value).__name__}; expected a QuantizedMatrix")
     return value
+
+
+def checked_spec(spec: object) -> MatrixSpec:
+    if not isinstance(spec, MatrixSpec):
+        raise Error(f"spec is of type {type(spec).__name__}; expected a MatrixSpec")
+    return spec
 
 
 def _text(name: str, value: object) -> str:
@@ -28,7 +34,9 @@ def quantize(
     w: Any,
     format: str,
     *,
-    scale_rule: Literal["standard", "no-clipping", "least-error"] = "standard",
+    scale_rule: Literal[
+        "standard", "no-clipping", "least-error", "cutlass", "torchao"
+    ] = "standard",
     global_scale: float | None = None,
 ) -> QuantizedMatrix:
     """Rounds float weights [N,K], on any device, to a format such as "int4-g128" or "nvfp4".
@@ -40,12 +48,30 @@ def quantize(
     )
 
 
-def from_tensors(convention: str, /, **parts: Any) -> QuantizedMatrix:
+def _torchao_parts(tensor: Any) -> dict[str, Any]:
+    if not (hasattr(tensor, "qdata") and hasattr(tensor, "is_swizzled_scales")):
+        raise Error(
+            f"the tensor is of type {type(tensor).__name__}; expected torchao's NVFP4Tensor or "
+            "MXTensor, or else the parts by name"
+        )
+    return {
+        "codes": tensor.qdata,
+        "scales": tensor.scale,
+        "global_scale": getattr(tensor, "per_tensor_scale", None),
+        "swizzled": tensor.is_swizzled_scales,
+        "cols": tensor.shape[-1],
+    }
+
+
+def from_tensors(convention: str, tensor: Any = None, /, **parts: Any) -> QuantizedMatrix:
     """Imports, without loss, a weight that is already quantized.
 
     The convention ("gptq", "awq", "nvfp4", "q4_k", ...) fixes the names of the parts. Each is an
-    array on any device, a number, or None for one that is absent.
+    array on any device, a number, or None for one that is absent. torchao's NVFP4 and MX tensors
+    may be given whole.
     """
+    if tensor is not None:
+        parts = _torchao_parts(tensor) | parts
     arrays: dict[str, Any] = {}
     numbers: dict[str, float] = {}
     for name, part in parts.items():
@@ -67,25 +93,23 @@ def random_matrix(format: str, shape: tuple[int, int], seed: int = 0) -> Quantiz
 
 def concatenate(parts: Iterable[QuantizedMatrix]) -> QuantizedMatrix:
     """The parts one below the other, as for fused projections. Every weight keeps its value."""
-    return _core.concatenate([_quantized("a part", part) for part in parts])
+    return _core.concatenate([checked_matrix("a part", part) for part in parts])
 
 
 def interleave(gate: QuantizedMatrix, up: QuantizedMatrix) -> QuantizedMatrix:
     """The rows of two matrices in turn, as `matmul(..., gated=True)` takes them."""
-    return _core.interleave(_quantized("gate", gate), _quantized("up", up))
+    return _core.interleave(checked_matrix("gate", gate), checked_matrix("up", up))
 
 
 def packed_size(q: QuantizedMatrix | MatrixSpec, device: object = "cpu") -> int:
     """The bytes that `pack` needs on the device."""
-    spec = q if isinstance(q, MatrixSpec) else _quantized("q", q).spec
+    spec = q if isinstance(q, MatrixSpec) else checked_matrix("q", q).spec
     return _core.packed_size(spec, str(device))
 
 
 def view_packed(spec: MatrixSpec, memory: Any) -> PackedMatrix:
     """The matrix that `pack(q, out=memory)` left there, or in memory that was copied from there."""
-    if not isinstance(spec, MatrixSpec):
-        raise Error(f"spec is of type {type(spec).__name__}; expected a MatrixSpec")
-    return _core.view_packed(spec, memory)
+    return _core.view_packed(checked_spec(spec), memory)
 
 
 def pack(q: QuantizedMatrix, device: object = None, *, out: Any = None) -> PackedMatrix:
@@ -96,5 +120,5 @@ def pack(q: QuantizedMatrix, device: object = None, *, out: Any = None) -> Packe
     """
     name = None if device is None else str(device)
     if out is not None:
-        return _core.pack_into(_quantized("q", q), out, name)
-    return _core.pack(_quantized("q", q), "cpu" if name is None else name)
+        return _core.pack_into(checked_matrix("q", q), out, name)
+    return _core.pack(checked_matrix("q", q), "cpu" if name is None else name)

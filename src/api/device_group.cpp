@@ -7,6 +7,7 @@
 #include "api/dispatch.hpp"
 #include "api/problem_checks.hpp"
 #include "api/regions.hpp"
+#include "backend/problem.hpp"
 #include "support/fail.hpp"
 
 namespace nybble {
@@ -27,7 +28,30 @@ const Backend& checked_backend(const DeviceGroup& group) {
   return backend_for(group.pattern.device());
 }
 
+auto kind_of(MatrixView floats, const std::optional<ScaledView>& scaled) {
+  const ScaledView view = scaled.value_or(ScaledView{});
+  return std::tuple(scaled ? DType::f32 : floats.dtype, scaled.has_value(), view.format,
+                    view.layout, view.global.value, view.global.device_value, view.global.divides);
+}
+
+auto kind_of(const Problem& problem) {
+  const Epilogue& epilogue = problem.epilogue;
+  const MatrixSpec b = spec_of_b(problem);
+  return std::tuple(problem.device(), kind_of(problem.a, problem.scaled_a), b.format, b.row_factor,
+                    kind_of({}, problem.scaled_b), kind_of(problem.d, problem.scaled_d),
+                    epilogue.device_alpha, epilogue.activation, epilogue.gated, epilogue.limit);
+}
+
 }  // namespace
+
+bool fits_pattern(const Problem& problem, const Problem& pattern) {
+  check_types(problem);
+  check_types(pattern);
+  const Epilogue& own = problem.epilogue;
+  return kind_of(problem) == kind_of(pattern) && problem.device_rows == nullptr && !problem.norm &&
+         (own.beta == 0 || own.c.dtype == pattern.epilogue.c.dtype) &&
+         (own.bias.size == 0 || own.bias.dtype == pattern.epilogue.bias.dtype);
+}
 
 GroupMember GroupMember::of(const Problem& problem) {
   check_shapes(problem);

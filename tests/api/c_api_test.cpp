@@ -299,5 +299,133 @@ TEST_F(CApi, KeepsAMessageForEachThread) {
   EXPECT_TRUE(fails(NYBBLE_INVALID_ARGUMENT, "is -1"));
 }
 
+/// A block-scaled matrix and its memory.
+struct Scaled {
+  nybble_scaled view{};
+  std::vector<std::uint8_t> codes;
+  std::vector<std::uint8_t> scales;
+
+  Scaled(const char* format, std::int64_t rows, std::int64_t cols, std::int32_t layout) {
+    EXPECT_TRUE(ok(nybble_describe_scaled(format, "cpu", rows, cols, &view)));
+    view.layout = layout;
+    std::size_t size = 0;
+    EXPECT_TRUE(ok(nybble_scales_size(&view, &size)));
+    codes.resize(rows * view.stride);
+    scales.resize(size);
+    view.codes = codes.data();
+    view.scales = scales.data();
+  }
+};
+
+TEST_F(CApi, BlockScaledOperandsAndADeviceGroup) {
+  const std::vector<float> floats = gaussian(kN * kK, 5);
+  const nybble_matrix b_floats = {floats.data(), NYBBLE_F32, kN, kK, kK};
+  const nybble_matrix a_floats = {x.data(), NYBBLE_F32, kM, kK, kK};
+  Scaled a("nvfp4", kM, kK, NYBBLE_SCALES_SWIZZLED);
+  const Scaled b("mxfp6", kN, kK, NYBBLE_SCALES_PLAIN);
+  const Scaled d("mxfp8", kM, kN, NYBBLE_SCALES_PLAIN);
+  float global = 0;
+  a.view.device_global_scale = &global;
+  ASSERT_TRUE(ok(nybble_find_global_scale(&a_floats, &a.view, &global, nullptr)));
+  ASSERT_TRUE(ok(nybble_quantize_into(&a_floats, &a.view, NYBBLE_SCALE_TORCHAO, nullptr)));
+  ASSERT_TRUE(ok(nybble_quantize_into(&b_floats, &b.view, NYBBLE_SCALE_TORCHAO, nullptr)));
+
+  nybble_problem problem = nybble_default_problem();
+  problem.scaled_a = &a.view;
+  problem.scaled_b = &b.view;
+  problem.scaled_d = &d.view;
+  nybble_group_member member{};
+  ASSERT_TRUE(ok(nybble_group_member_of(&problem, &member)));
+  const nybble_device_group group = {&problem, &member, 1, kM, kN, kK};
+  nybble_options options = nybble_default_options();
+  ASSERT_TRUE(ok(nybble_device_group_workspace_size(&group, &options, &options.workspace_size)));
+  std::vector<std::byte> workspace(options.workspace_size);
+  options.workspace = workspace.data();
+  ASSERT_TRUE(ok(nybble_matmul_device_group(&group, &options)));
+
+  const QuantizeOptions torchao = {ScaleRule::torchao};
+  const QuantizedMatrix a_matrix =
+      quantize({x.data(), DType::f32, kM, kK}, Format::parse("nvfp4"), torchao);
+  const Problem host = {
+      .scaled_a = view_of(a_matrix),
+      .scaled_d = MutableScaledView{Format::parse("mxfp8"), d.view.codes, d.view.scales, kM, kN}};
+  const QuantizedMatrix b_matrix =
+      quantize({floats.data(), DType::f32, kN, kK}, Format::parse("mxfp6"), torchao);
+  EXPECT_LE(compare_with_reference(host, b_matrix).error, 1e-5);
+
+  const nybble_scaled undescribed = {};
+  problem.scaled_a = &undescribed;
+  EXPECT_TRUE(fails(nybble_matmul(&problem, 1, nullptr), "nybble_describe_scaled"));
+  EXPECT_TRUE(
+      fails(nybble_describe_scaled("int4", "cpu", 1, 1, &a.view), "is int4; expected small-float"));
+}
+
+TEST_F(CApi, AnExpertLayerAndItsStages) {
+  constexpr std::int64_t kSide = 64;
+  const std::vector<float> floats = gaussian(2 * kSide * kSide, 5);
+  const auto expert = [&](std::int64_t index) {
+    const nybble_matrix part = {&floats[index * kSide * kSide], NYBBLE_F32, kSide, kSide, kSide};
+    return quantized_by(nybble_quantize, &part, "int8", nullptr);
+  };
+  const std::array owned = {expert(0), expert(1)};
+  const std::array handles = {owned[0].get(), owned[1].get()};
+  nybble_experts* experts = nullptr;
+  ASSERT_TRUE(ok(nybble_pack_experts(handles.data(), 2, "cpu", nullptr, &experts)));
+  const std::unique_ptr<nybble_experts, decltype(&nybble_experts_free)> owner(experts,
+                                                                              nybble_experts_free);
+
+  const std::array<std::int32_t, 2> ids = {1, 7};
+  const std::array factors = {2.0F, 3.0F};
+  std::vector<float> whole(kSide);
+  const nybble_mixture layer = {{x.data(), NYBBLE_F32, 1, kSide, kSide},
+                                {1, 2, ids.data(), NYBBLE_I32, nullptr, 0},
+                                {factors.data(), NYBBLE_F32, 1, 2, 2},
+                                {experts, {}, NYBBLE_RELU, 0, 0},
+                                experts,
+                                {},
+                                {whole.data(), NYBBLE_F32, 1, kSide, kSide}};
+  ASSERT_TRUE(ok(nybble_run_mixture(&layer, nullptr)));
+
+  std::array<std::int32_t, 3> offsets{};
+  std::array<std::int32_t, 2> slots{};
+  std::array<std::int32_t, 2> positions{};
+  const nybble_expert_order order = {1, 2, 2, offsets.data(), slots.data(), positions.data()};
+  std::vector<float> inner(2 * kSide);
+  std::vector<float> outputs(2 * kSide);
+  std::vector<float> staged(kSide);
+  const nybble_expert_problem first = {
+      layer.x, 1, layer.gate_up, order, {inner.data(), NYBBLE_F32, 2, kSide, kSide}};
+  const nybble_expert_problem second = {{inner.data(), NYBBLE_F32, 2, kSide, kSide},
+                                        0,
+                                        {experts, {}, NYBBLE_IDENTITY, 0, 0},
+                                        order,
+                                        {outputs.data(), NYBBLE_F32, 2, kSide, kSide}};
+  const nybble_matrix rows = {outputs.data(), NYBBLE_F32, 2, kSide, kSide};
+  const nybble_mutable_matrix to = {staged.data(), NYBBLE_F32, 1, kSide, kSide};
+  ASSERT_TRUE(ok(nybble_sort_by_expert("cpu", &layer.routing, &order, nullptr)));
+  ASSERT_TRUE(ok(nybble_matmul_experts(&first, nullptr)));
+  ASSERT_TRUE(ok(nybble_matmul_experts(&second, nullptr)));
+  ASSERT_TRUE(ok(nybble_combine_experts("cpu", &rows, &order, &layer.weights, &to, nullptr)));
+  EXPECT_EQ(staged, whole);
+
+  const QuantizedMatrix chosen =
+      quantize({&floats[kSide * kSide], DType::f32, kSide, kSide}, Format::parse("int8"));
+  const MatrixView hidden = {inner.data(), DType::f32, 1, kSide};
+  EXPECT_LE(compare_with_reference({x.data(), DType::f32, 1, kSide}, chosen, hidden,
+                                   {.activation = Activation::relu})
+                .error,
+            1e-5);
+  EXPECT_LE(
+      compare_with_reference(hidden, chosen, {whole.data(), DType::f32, 1, kSide}, {.alpha = 2})
+          .error,
+      1e-5);
+
+  std::size_t stage_size = 0;
+  std::size_t layer_size = 0;
+  ASSERT_TRUE(ok(nybble_experts_workspace_size(&first, nullptr, &stage_size)));
+  ASSERT_TRUE(ok(nybble_mixture_workspace_size(&layer, nullptr, &layer_size)));
+  EXPECT_GT(layer_size, stage_size);
+}
+
 }  // namespace
 }  // namespace nybble::test

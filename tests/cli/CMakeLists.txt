@@ -10,6 +10,7 @@ endfunction()
 
 nybble_add_command_test(usage Usage)
 nybble_add_command_test(gemm Gemm)
+nybble_add_command_test(block_scaled BlockScaled)
 nybble_add_command_test(bench Bench)
 nybble_add_command_test(check Check)
 nybble_add_command_test(published PublishedLayers)

@@ -129,6 +129,8 @@ class Gemm(CommandTest):
             ("--m=5 --a=bf16 --d=f32 --b=q6_k --batch-invariant", 4e-3),
             ("--m=1500 --beta=1 --threads=3", 1e-5),
             ("--m=5 --precision=fast", 1e-2),
+            ("--m=5 --a=mxfp8 --d=f32 --plain-scales", 1e-5),
+            ("--m=5 --rms-norm --gated --activation=clamped_swiglu", 2e-5),
             ("--m=5 --groups=3 --alpha=0.5 --beta=2 --c=bf16 --bias --activation=gelu", 1e-5),
             ("--m=9 --gated --activation=silu", 2e-5),
         ]:
@@ -163,6 +165,44 @@ class Gemm(CommandTest):
                 weight_bytes / report["ceiling_gb_per_s"], operations / report["ceiling_gop_per_s"]
             ),
         )
+
+
+class BlockScaled(CommandTest):
+    """CUTLASS's example 79, on the best device."""
+
+    def passing(self, flags):
+        report = self.report("gemm", "--rotate=0", *flags.split())
+        self.assertIs(report["passed"], True, flags)
+        return report
+
+    def test_the_four_examples(self):
+        for flags, types in [
+            ("--a nvfp4 --b nvfp4 --d bf16", "nvfp4 nvfp4 bf16"),
+            ("--d nvfp4 --d-scale ue8m0 --norm-constant 2", "nvfp4 nvfp4 nvfp4-e8m0"),
+            ("--a mxfp8 --b mxfp6", "mxfp8 mxfp6 bf16"),
+            ("--d nvfp4 --c f16 --groups 10 --device-group", "nvfp4 nvfp4 nvfp4"),
+        ]:
+            for unpacked in ("", "--unpacked"):
+                report = self.passing(f"{flags} {unpacked} --iterations=0")
+                self.assertEqual([report[key] for key in "abd"], types.split())
+                self.assertEqual(report["m"], None if "groups" in flags else 1024)
+
+    def test_the_twelve_grouped_configurations(self):
+        for flags in [
+            "--groups=10 --iterations=0",
+            "--groups=50 --iterations=0",
+            "--groups=10 --alpha=0.5 --beta=0.5 --iterations=0",
+            "--groups=50 --alpha=1.5 --beta=2.0 --iterations=0",
+            "--groups=10 --beta=0.5 --iterations=1",
+            "--groups=10 --alpha=1.5 --iterations=1",
+            "--groups=10 --m=2048 --n=5120 --k=8192 --iterations=0",
+            "--groups=51 --m=2048 --n=512 --k=512 --iterations=0",
+            "--groups=10 --m=256 --n=128 --iterations=0",
+            "--groups=50 --m=128 --n=128 --iterations=0",
+            "--groups=10 --iterations=10",
+            "--groups=50 --iterations=10",
+        ]:
+            self.passing(f"--d nvfp4 --c f16 {flags}")
 
 
 class Bench(CommandTest):

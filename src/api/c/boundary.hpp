@@ -6,8 +6,10 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "nybble/checkpoint.hpp"
+#include "nybble/experts.hpp"
 #include "nybble/nybble.h"
 #include "nybble/packed_matrix.hpp"
 #include "support/fail.hpp"
@@ -21,6 +23,9 @@ struct nybble_quantized {
 };
 struct nybble_packed {
   nybble::PackedMatrix value;
+};
+struct nybble_experts {
+  nybble::PackedExperts value;
 };
 struct nybble_checkpoint {
   nybble::Checkpoint value;
@@ -91,6 +96,22 @@ inline MatrixView to_view(const nybble_matrix& matrix, const char* type_name) {
           matrix.stride};
 }
 
+inline MutableMatrixView to_view(const nybble_mutable_matrix& matrix, const char* type_name) {
+  return {matrix.data, to_enum(matrix.type, DType::bf16, type_name), matrix.rows, matrix.cols,
+          matrix.stride};
+}
+
+inline VectorView to_view(const nybble_vector& vector, const char* type_name) {
+  return {vector.data, to_enum(vector.type, DType::bf16, type_name), vector.size};
+}
+
+inline Activation to_activation(std::int32_t value) {
+  return to_enum(value, Activation::clamped_swiglu, "the activation");
+}
+
+MatrixSpec to_spec(const nybble_spec* spec);
+std::vector<QuantizedMatrix> to_matrices(nybble_quantized* const* handles, std::size_t count);
+
 /// Copies as much as fits, and a terminator.
 inline void copy_text(std::string_view text, std::span<char> to) {
   to[text.copy(to.data(), to.size() - 1)] = '\0';
@@ -116,5 +137,17 @@ class BorrowedContext final : public ThreadPool {
  private:
   nybble_context context_;
 };
+
+/// Returns `use(options)` on their C++ form.
+template <class Use>
+auto with_options(const nybble_options* options, const Use& use) {
+  const nybble_options from =
+      options != nullptr ? sized(*options, "options") : nybble_default_options();
+  BorrowedContext context(&from.context);
+  return use(Options{to_enum(from.precision, Precision::fast, "the precision"),
+                     from.batch_invariant != 0,
+                     context.get(),
+                     {static_cast<std::byte*>(from.workspace), from.workspace_size}});
+}
 
 }  // namespace nybble::c

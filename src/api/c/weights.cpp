@@ -27,12 +27,6 @@ const Checkpoint& value_of(const nybble_checkpoint* handle) {
   return given(handle, "the checkpoint")->value;
 }
 
-MatrixSpec to_spec(const nybble_spec* spec) {
-  const auto& name = given(spec, "the spec")->format;
-  return {Format::parse({std::begin(name), std::ranges::find(name, '\0')}), spec->rows, spec->cols,
-          to_enum(spec->row_factor, RowFactor::divides, "the row factor"), spec->permuted_cols};
-}
-
 nybble_spec from_spec(const MatrixSpec& spec) {
   nybble_spec result = {
       {}, spec.rows, spec.cols, static_cast<std::int32_t>(spec.row_factor), spec.permuted_cols};
@@ -69,6 +63,20 @@ Map by_name(std::span<const Item> items) {
 
 }  // namespace
 
+MatrixSpec to_spec(const nybble_spec* spec) {
+  const auto& name = given(spec, "the spec")->format;
+  return {Format::parse({std::begin(name), std::ranges::find(name, '\0')}), spec->rows, spec->cols,
+          to_enum(spec->row_factor, RowFactor::divides, "the row factor"), spec->permuted_cols};
+}
+
+std::vector<QuantizedMatrix> to_matrices(nybble_quantized* const* handles, std::size_t count) {
+  std::vector<QuantizedMatrix> matrices;
+  for (const nybble_quantized* handle : given(handles, count, "the array of matrices")) {
+    matrices.push_back(value_of(handle));
+  }
+  return matrices;
+}
+
 extern "C" {
 
 NYBBLE_API nybble_status nybble_quantize(const nybble_matrix* weights, const char* format,
@@ -79,7 +87,7 @@ NYBBLE_API nybble_status nybble_quantize(const nybble_matrix* weights, const cha
                                                             : nybble_default_quantize_options();
     return quantize(to_view(*given(weights, "the weights' matrix"), "the weights' type"),
                     Format::parse(given(format, "the format")),
-                    {to_enum(from.scale_rule, ScaleRule::least_error, "the scale rule"),
+                    {to_enum(from.scale_rule, ScaleRule::torchao, "the scale rule"),
                      from.global_scale != 0 ? std::optional(from.global_scale) : std::nullopt,
                      BorrowedContext(&from.context).get()});
   });
@@ -131,11 +139,7 @@ NYBBLE_API nybble_status nybble_concatenate(nybble_quantized* const* parts, size
                                             const nybble_context* context,
                                             nybble_quantized** result) {
   return create(result, [&] {
-    std::vector<QuantizedMatrix> matrices;
-    for (const nybble_quantized* part : given(parts, count, "the array of parts")) {
-      matrices.push_back(value_of(part));
-    }
-    return concatenate(matrices, BorrowedContext(context).get());
+    return concatenate(to_matrices(parts, count), BorrowedContext(context).get());
   });
 }
 

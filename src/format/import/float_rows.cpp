@@ -6,6 +6,7 @@
 #include "format/code_stream.hpp"
 #include "format/element.hpp"
 #include "format/import/source.hpp"
+#include "nybble/scaled_view.hpp"
 #include "support/arithmetic.hpp"
 #include "support/fail.hpp"
 
@@ -38,6 +39,19 @@ CodeReader one_code_a_byte(const Tensor& codes, int bits) {
   };
 }
 
+RowReader unswizzled(const Tensor& scales, const Source& source) {
+  ScaledView view = {.format = source.format, .rows = source.rows, .cols = source.cols};
+  view.layout = ScaleLayout::swizzled;
+  require(scales.size() == view.scale_count(), "tensor '", scales.name(), "' has ", scales.size(),
+          " elements; expected ", view.scale_count(), " in swizzled tiles");
+  return [view, from = scales.bytes()](std::int64_t first_row, Grid<std::uint8_t> to) {
+    for (std::int64_t i = 0; i < to.rows(); ++i) {
+      for (std::int64_t group = 0; group < view.groups(); ++group)
+        to(i, group) = from[view.scale_index(first_row + i, group)];
+    }
+  };
+}
+
 }  // namespace
 
 PendingMatrix plan_microscaled(std::string_view convention, const Arguments& arguments) {
@@ -53,14 +67,18 @@ PendingMatrix plan_microscaled(std::string_view convention, const Arguments& arg
       {format.scale == Scale::e4m3 ? ElementType::e4m3 : ElementType::e8m0, ElementType::u8});
 
   source.rows = codes.rows();
-  const std::int64_t groups = scales.cols();
-  const bool unpacked = format.bits == 6 && codes.cols() == groups * format.group;
+  const bool swizzled = arguments.find_number("swizzled").value_or(0) != 0;
+  const std::optional<int> cols = arguments.find_integer("cols");
+  const std::int64_t cols_if_unpacked = swizzled ? cols.value_or(0) : scales.cols() * format.group;
+  const bool unpacked = format.bits == 6 && codes.cols() == cols_if_unpacked;
   source.cols = unpacked ? codes.cols() : codes.cols() * 8 / format.bits;
-  scales.expect_shape({source.rows, ceil_div(source.cols, format.group)});
+  require(!cols || *cols == source.cols, "tensor '", codes.name(), "' holds ", source.cols,
+          " columns; expected cols = ", cols.value_or(0));
+  if (!swizzled) scales.expect_shape({source.rows, ceil_div(source.cols, format.group)});
   source.set_groups(scales, ceil_div(source.cols, format.group), format.group);
   source.read_codes =
       unpacked ? one_code_a_byte(codes, format.bits) : streams_of(codes, source.rows);
-  source.read_scales = rows_of(scales, source.rows);
+  source.read_scales = swizzled ? unswizzled(scales, source) : rows_of(scales, source.rows);
   source.global_scale = RowFactors::from(arguments, source.rows);
   return pending(std::move(source));
 }

@@ -19,6 +19,8 @@ struct Convention {
 constexpr std::string_view kGptqArguments =
     "qweight, qzeros, scales, g_idx, bits, group_size, sym, zeros_borrow";
 
+constexpr std::string_view kMxArguments = "codes, scales, swizzled, cols";
+
 constexpr std::array<Convention, 15> kConventions = {{
     {"gptq", plan_gptq, kGptqArguments},
     {"gptq_v2", plan_gptq, kGptqArguments},
@@ -32,12 +34,12 @@ constexpr std::array<Convention, 15> kConventions = {{
     {"bitsandbytes", plan_bitsandbytes,
      "weight, absmax, quant_map, rows, cols, blocksize, nested_absmax, nested_quant_map, "
      "nested_offset, nested_blocksize"},
-    {"nvfp4", plan_microscaled, "codes, scales, global_scale, global_divisor"},
-    {"mxfp4", plan_microscaled, "codes, scales"},
-    {"mxfp6", plan_microscaled, "codes, scales"},
-    {"mxfp6-e2m3", plan_microscaled, "codes, scales"},
-    {"mxfp8", plan_microscaled, "codes, scales"},
-    {"mxfp8-e5m2", plan_microscaled, "codes, scales"},
+    {"nvfp4", plan_microscaled, "codes, scales, swizzled, cols, global_scale, global_divisor"},
+    {"mxfp4", plan_microscaled, kMxArguments},
+    {"mxfp6", plan_microscaled, kMxArguments},
+    {"mxfp6-e2m3", plan_microscaled, kMxArguments},
+    {"mxfp8", plan_microscaled, kMxArguments},
+    {"mxfp8-e5m2", plan_microscaled, kMxArguments},
     {"fp8", plan_fp8, "codes, scales, group_size"},
     {"fp8-block", plan_fp8, "codes, scales, block_rows, block_cols"},
 }};
