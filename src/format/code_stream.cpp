@@ -13,6 +13,8 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "formats and layouts are little-endian");
 
+using Pair [[gnu::vector_size(16)]] = std::uint64_t;
+
 /// The low `width` bits of every `period`.
 constexpr std::uint64_t low_bits(int width, int period) {
   std::uint64_t mask = 0;
@@ -21,8 +23,8 @@ constexpr std::uint64_t low_bits(int width, int period) {
 }
 
 /// Closes the gap between each pair of fields that are `kWidth` wide and `kPitch` apart.
-template <int kWidth, int kPitch>
-constexpr std::uint64_t join(std::uint64_t fields) {
+template <int kWidth, int kPitch, class Fields>
+constexpr Fields join(Fields fields) {
   constexpr std::uint64_t kFirst = low_bits(kWidth, 2 * kPitch);
   return (fields & kFirst) | ((fields >> (kPitch - kWidth)) & (kFirst << kWidth));
 }
@@ -57,9 +59,19 @@ void compress_codes(std::span<const std::uint8_t> codes, int bits, std::span<std
     return;
   }
   with_constant_width(bits, [codes, stream]<int kBits>(std::integral_constant<int, kBits>) {
-    for (std::int64_t i = 0; i < std::ssize(codes) / 8; ++i) {
-      const auto bytes = load<std::uint64_t>(codes.data(), i);
-      const auto fields = join<4 * kBits, 32>(join<2 * kBits, 16>(join<kBits, 8>(bytes)));
+    const auto joined = [](auto bytes) {
+      return join<4 * kBits, 32>(join<2 * kBits, 16>(join<kBits, 8>(bytes)));
+    };
+    const std::int64_t count = std::ssize(codes) / 8;
+    std::int64_t i = 0;
+    // Whole words are stored for as long as later codes overwrite their excess.
+    for (; ((i + 1) * kBits) + 8 <= count * kBits; i += 2) {
+      const Pair fields = joined(load<Pair>(codes.data(), i / 2));
+      store<std::uint64_t>(&stream[i * kBits], 0, fields[0]);
+      store<std::uint64_t>(&stream[(i + 1) * kBits], 0, fields[1]);
+    }
+    for (; i < count; ++i) {
+      const std::uint64_t fields = joined(load<std::uint64_t>(codes.data(), i));
       std::memcpy(&stream[i * kBits], &fields, kBits);
     }
   });

@@ -97,50 +97,59 @@ void move_codes(const Mover& mover, const PackedLayout& layout, const TileOrder&
   }
 }
 
-/// Moves each `size`-byte element of a canonical row to or from `position_of(its index)`.
-template <class Mover, class Byte, class Position>
-void move_elements(const Mover& mover, std::span<Byte> row, int size, const Position& position_of) {
+/// Moves element i of each canonical row to or from its lane of the array at `position_of(i)`.
+template <class Mover, class Element, class Position>
+void move_lanes(const Mover mover, Grid<Element> rows, int size, const Position& position_of) {
   const auto move = [&]<int kSize>() {
-    for (std::int64_t i = 0; i < std::ssize(row) / kSize; ++i) {
-      mover.bytes(&row[i * kSize], position_of(i), kSize);
+    constexpr std::int64_t kPitch = kSize / sizeof(Element);
+    const std::int64_t lanes = rows.rows();
+    for (std::int64_t i = 0; i < rows.cols() / kPitch; ++i) {
+      const std::int64_t position = position_of(i);
+#pragma GCC unroll 8
+      for (std::int64_t lane = 0; lane < lanes; ++lane)
+        mover.bytes(&rows(lane, i * kPitch), position + (lane * kSize), kSize);
     }
   };
-  if (size == 1) move.template operator()<1>();
+  if constexpr (sizeof(Element) == 1) {
+    if (size == 1) move.template operator()<1>();
+    if (size == 4) move.template operator()<4>();
+  }
   if (size == 2) move.template operator()<2>();
-  if (size == 4) move.template operator()<4>();
 }
 
 template <class Mover, class AnyPlanes>
 void move_records(const Mover& mover, const PackedLayout& layout, const AnyPlanes& planes,
-                  std::int64_t row) {
+                  std::int64_t panel) {
   const MatrixSpec& spec = layout.spec;
   const RecordShape record = layout.record;
-  const std::int64_t start = layout.records_at(row / layout.tile.rows);
-  const std::int64_t lane = row % layout.tile.rows;
-
-  const int scale_size = spec.format.scale_bytes();
-  move_elements(mover, Grid(planes.scales, spec.rows).row(row), scale_size,
-                [=](std::int64_t g) { return start + record.record_at(g) + (lane * scale_size); });
-
-  const auto offsets = Grid(planes.offsets, spec.rows).row(row);
-  const auto offset_at = [=](std::int64_t g) {
-    return start + record.record_at(g) + record.scale_bytes + (lane * record.offset_bits / 8);
+  const std::int64_t start = layout.records_at(panel);
+  const std::int64_t height = layout.tile.rows;
+  const auto rows_of = [&](auto plane) {
+    return Grid(plane, spec.rows)
+        .band(panel * height, std::min(height, spec.rows - (panel * height)));
   };
+  mover.clear(start, layout.panel_record_bytes);
+
+  const auto scales_at = [=](std::int64_t g) { return start + record.record_at(g); };
+  move_lanes(mover, rows_of(planes.scales), spec.format.scale_bytes(), scales_at);
+
+  const Grid offsets = rows_of(planes.offsets);
+  const auto offsets_at = [=](std::int64_t g) { return scales_at(g) + record.scale_bytes; };
   if (record.offset_bits == 4) {
-    for (std::int64_t g = 0; g < std::ssize(offsets); ++g) {
-      mover.nibble(offsets[g], offset_at(g), lane % 2 == 0 ? 0 : 4);
+    for (std::int64_t g = 0; g < offsets.cols(); ++g) {
+      for (std::int64_t lane = 0; lane < offsets.rows(); ++lane)
+        mover.nibble(offsets(lane, g), offsets_at(g) + (lane / 2), lane % 2 == 0 ? 0 : 4);
     }
   } else {
-    move_elements(mover, offsets, record.offset_bits / 8, offset_at);
+    move_lanes(mover, offsets, record.offset_bits / 8, offsets_at);
   }
 
-  for (std::int64_t block = 0; block < spec.blocks(); ++block) {
-    const std::int64_t index = (row * spec.blocks()) + block;
-    const std::int64_t header = start + record.header_at(block << record.block_shift);
-    mover.bytes(&planes.block_scales[index], header + (2 * lane), 2);
-    if (planes.block_mins.empty()) continue;
-    mover.bytes(&planes.block_mins[index], header + (2 * (layout.tile.rows + lane)), 2);
-  }
+  const auto header_at = [=](std::int64_t block) {
+    return start + record.header_at(block << record.block_shift);
+  };
+  move_lanes(mover, rows_of(planes.block_scales), 2, header_at);
+  move_lanes(mover, rows_of(planes.block_mins), 2,
+             [=](std::int64_t block) { return header_at(block) + (2 * height); });
 }
 
 template <class Mover, class AnyPlanes>
@@ -153,11 +162,7 @@ void move_matrix(const Mover& mover, const PackedLayout& layout, const TileOrder
     std::vector<std::uint8_t> codes(scratch.slots.size());
     for (std::int64_t panel = begin; panel < end; ++panel) {
       move_codes(mover, layout, order, planes.codes, panel, codes, scratch);
-      mover.clear(layout.records_at(panel), layout.panel_record_bytes);
-      const std::int64_t last = std::min((panel + 1) * layout.tile.rows, layout.spec.rows);
-      for (std::int64_t row = panel * layout.tile.rows; row < last; ++row) {
-        move_records(mover, layout, planes, row);
-      }
+      move_records(mover, layout, planes, panel);
     }
   });
 

@@ -2,14 +2,38 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cassert>
+
+#include "support/word_square.hpp"
 
 namespace nybble {
 namespace {
 
-/// How many runs `pack_rows` moves at once.
-constexpr int kBatchRuns = 256;
+/// `pack_rows` moves this many rows, one in each lane of a vector, of this many tiles at once.
+using Square = WordSquare<std::uint32_t>;
+constexpr int kBatchRows = Square::kSide;
+constexpr int kBatchTiles = 8;
+constexpr int kMostWords = 8;
+
+/// [tile][word of the stream]
+using BatchWords = std::array<Square, kBatchTiles * kMostWords / Square::kSide>;
+
+/// Transposes `width` bytes of the rows from `row` on. What the streams lack reads as zeros.
+void read_batch(Grid<const std::uint8_t> streams, std::int64_t row, std::int64_t col,
+                std::int64_t width, BatchWords& to) {
+  const auto transpose = [&](const std::uint8_t* from, std::int64_t stride) {
+    for (std::int64_t i = 0; i < width / Square::kLineBytes; ++i)
+      to[i] = Square::transposed(from + (i * Square::kLineBytes), stride);
+  };
+  if (row + kBatchRows <= streams.rows() && col + width <= streams.cols()) [[likely]] {
+    transpose(&streams(row, col), streams.stride());
+    return;
+  }
+  std::array<std::uint8_t, sizeof(BatchWords)> padded{};
+  for (std::int64_t i = 0; i < kBatchRows && row + i < streams.rows(); ++i)
+    std::copy_n(&streams(row + i, col), std::min(width, streams.cols() - col), &padded[i * width]);
+  transpose(padded.data(), width);
+}
 
 }  // namespace
 
@@ -23,54 +47,51 @@ void TileOrder::add_bit(int slot, int bit, int position) {
 }
 
 void TileOrder::find_word_moves() {
-  if (runs_ != shape_.rows || runs_ > kBatchRuns) return;
+  if (runs_ != shape_.rows || runs_ % kBatchRows != 0) return;
   for (int i = 0; i < std::ssize(sources_); ++i) {
     if (sources_[i] != (i % runs_ * kRunSlots) + (i / runs_)) return;
   }
   for (int i = 0; i < std::ssize(targets_); ++i) {
     if (targets_[i] != i) return;
   }
+  moves_.resize(bits_);
   for (const Field& field : fields_) {
     for (int bit = 0; bit < field.width; ++bit) {
       const int from = (field.slot * bits_) + field.code_shift + bit;
       const int to = field.position + bit;
-      const WordMove move = {from / 32, to / 32, (to - from) & 31, 0};
-      auto same = std::ranges::find_if(moves_, [&](const WordMove& other) {
-        return other.from == move.from && other.to == move.to && other.rotation == move.rotation;
+      const WordMove move = {from / 32, (to % 32) - (from % 32), 0};
+      std::vector<WordMove>& moves = moves_[to / 32];
+      auto same = std::ranges::find_if(moves, [&](const WordMove& other) {
+        return other.from == move.from && other.shift == move.shift;
       });
-      if (same == moves_.end()) same = moves_.insert(same, move);
+      if (same == moves.end()) same = moves.insert(same, move);
       same->mask |= 1U << (to % 32);
     }
   }
 }
 
 void TileOrder::pack_rows(Grid<const std::uint8_t> streams, std::span<std::byte> tiles) const {
-  using Words = std::array<std::array<std::uint32_t, kBatchRuns>, 8>;  // [word][tile][run]
-  const int runs = runs_;
-  const int words = bits_;
-  const std::int64_t count = std::ssize(tiles) / (4 * words * runs);
+  const std::int64_t runs = runs_;
+  const std::int64_t words = bits_;
+  const std::int64_t tile_bytes = 4 * words * runs;
+  const std::int64_t count = std::ssize(tiles) / tile_bytes;
   assert(has_row_runs() && streams.rows() <= runs && streams.cols() == 4 * words * count);
-  Words stream{};
-  Words packed;
-  for (std::int64_t first = 0; first < count; first += kBatchRuns / runs) {
-    const std::int64_t batch = std::min<std::int64_t>(kBatchRuns / runs, count - first);
-    for (int row = 0; row < streams.rows(); ++row) {
-      const std::uint8_t* from = &streams(row, 4 * words * first);
-      for (int word = 0; word < words; ++word) {
-        for (std::int64_t tile = 0; tile < batch; ++tile) {
-          stream[word][(tile * runs) + row] = load<std::uint32_t>(from, (tile * words) + word);
+  BatchWords stream;
+  for (std::int64_t row = 0; row < runs; row += kBatchRows) {
+    for (std::int64_t first = 0; first < count; first += kBatchTiles) {
+      read_batch(streams, row, 4 * words * first, 4 * words * kBatchTiles, stream);
+      for (std::int64_t word = 0; word < words; ++word) {
+        std::array<Square::Line, kBatchTiles> packed{};
+        for (const auto [from, shift, mask] : moves_[word]) {
+          for (int tile = 0; tile < kBatchTiles; ++tile) {
+            const auto line = load<Square::Line>(stream.data(), (tile * words) + from);
+            packed[tile] |= (shift < 0 ? line >> -shift : line << shift) & mask;
+          }
         }
-      }
-    }
-    std::fill_n(packed.begin(), words, Words::value_type{});
-    for (const auto [from, to, rotation, mask] : moves_) {
-      for (int i = 0; i < kBatchRuns; ++i)
-        packed[to][i] |= std::rotl(stream[from][i], rotation) & mask;
-    }
-    for (std::int64_t tile = 0; tile < batch; ++tile) {
-      for (int word = 0; word < words; ++word) {
-        const auto to = tiles.subspan(4 * runs * (((first + tile) * words) + word), 4 * runs);
-        std::memcpy(to.data(), &packed[word][tile * runs], to.size());
+        std::byte* to = &tiles[(first * tile_bytes) + (4 * ((word * runs) + row))];
+        for (int tile = 0; tile < kBatchTiles; ++tile) {
+          if (first + tile < count) store(to + (tile * tile_bytes), 0, packed[tile]);
+        }
       }
     }
   }

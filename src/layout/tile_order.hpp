@@ -80,11 +80,10 @@ class TileOrder {
     int width;
     int position;
   };
-  /// The bits of a word of the stream that one rotation takes to their place in a packed word.
+  /// The bits of a word of the stream that one shift takes to their place in a packed word.
   struct WordMove {
     int from;
-    int to;
-    int rotation;
+    int shift;  ///< To the left.
     std::uint32_t mask;
   };
   void add_bit(int slot, int bit, int position);
@@ -95,8 +94,8 @@ class TileOrder {
   int runs_;
   std::vector<std::uint16_t> sources_;  ///< [slot][run]: index into the row-major tile.
   std::vector<Field> fields_;
-  std::vector<int> targets_;  ///< [word][run]: index into the packed tile.
-  std::vector<WordMove> moves_;
+  std::vector<int> targets_;                  ///< [word][run]: index into the packed tile.
+  std::vector<std::vector<WordMove>> moves_;  ///< For each packed word.
 };
 
 }  // namespace nybble

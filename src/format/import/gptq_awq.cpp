@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <functional>
 
 #include "format/element.hpp"
 #include "format/import/source.hpp"
 #include "format/nibble_squares.hpp"
 #include "support/arithmetic.hpp"
 #include "support/fail.hpp"
+#include "support/word_square.hpp"
 
 namespace nybble {
 namespace {
@@ -16,29 +17,35 @@ namespace {
 /// Rows of these tensors lie pages apart, where the processor does not read ahead by itself.
 constexpr std::int64_t kLinesAhead = 32;
 
-void prefetch([[maybe_unused]] const std::uint8_t* bytes, [[maybe_unused]] std::int64_t size) {
-#ifdef __GNUC__
+void prefetch(const std::uint8_t* bytes, std::int64_t size) {
   for (std::int64_t i = 0; i < size; i += 64) __builtin_prefetch(bytes + i, 0, 2);
   __builtin_prefetch(bytes + size - 1, 0, 2);
-#endif
 }
 
-/// A cache line of each row of a band. Going through it keeps both sides' lines whole.
-template <class Word>
-using Tile = std::array<std::array<Word, kBandRows>, 64 / sizeof(Word)>;
-
-/// Fills each row with `words` words, of which `read(i, line)` gives the i-th of every row.
-template <class Word, class Read>
-void transpose(std::int64_t words, Grid<std::uint8_t> to, const Read& read) {
-  Tile<Word> tile{};
+/// Fills each row with `words` words. `read(i, line)` gives the i-th of every row, and element j
+/// of a line belongs to row `row_of(j)`.
+template <class Word, class Read, class RowOf = std::identity>
+void transpose(std::int64_t words, Grid<std::uint8_t> to, const Read& read, RowOf row_of = {}) {
+  using Square = WordSquare<Word>;
+  using Line = std::array<Word, kBandRows>;
+  // A cache line of each row at a time keeps both sides' lines whole.
+  constexpr int kSquares = 64 / Square::kLineBytes;
+  std::array<Line, kSquares * Square::kSide> tile{};
   for (std::int64_t first = 0; first < words; first += std::ssize(tile)) {
     const std::int64_t count = std::min(std::ssize(tile), words - first);
     for (std::int64_t i = 0; i < count; ++i) read(first + i, tile[i]);
-    for (std::int64_t n = 0; n < to.rows(); ++n) {
-      std::array<Word, std::tuple_size_v<Tile<Word>>> line{};
-      for (std::size_t i = 0; i < line.size(); ++i) line[i] = tile[i][n];
-      copy_mostly<sizeof(line)>(&to(n, first * std::int64_t{sizeof(Word)}), line.data(),
-                                count * sizeof(Word));
+    for (std::int64_t j = 0; j < kBandRows; j += Square::kSide) {
+      typename Square::Line rows[Square::kSide][kSquares];
+      for (int s = 0; s < kSquares; ++s) {
+        const Square square = Square::transposed(&tile[s * Square::kSide][j], sizeof(Line));
+        for (int i = 0; i < Square::kSide; ++i) rows[i][s] = square.lines[i];
+      }
+      for (int i = 0; i < Square::kSide; ++i) {
+        const std::int64_t row = row_of(j + i);
+        if (row >= to.rows()) continue;
+        copy_mostly<sizeof(rows[i])>(&to(row, first * std::int64_t{sizeof(Word)}), rows[i],
+                                     count * sizeof(Word));
+      }
     }
   }
 }
@@ -58,7 +65,7 @@ void read_columns(Grid<const std::uint8_t> words, std::int64_t first_row, std::i
     const std::int64_t start = first_row * kWordBytes;
     const std::int64_t size = to.rows() * kWordBytes;
     prefetch(&from(std::min(i + (kLinesAhead / 4), from.rows() - 1), start), size);
-    std::memcpy(line.data(), &from(i, start), size);
+    copy_mostly<sizeof(line)>(line.data(), &from(i, start), size);
   });
 }
 
@@ -93,11 +100,11 @@ void read_awq_codes(Grid<const std::uint8_t> columns, std::int64_t first_row,
                                  to.rows() / 2);
     }
     squares.transpose();
-    for (std::size_t w = 0; w < NibbleSquares::kCount; ++w) {
-      for (std::size_t j = 0; j < 8; ++j) line[(8 * w) + j] = squares.lines[kAwqNibble[j]][w];
-    }
+    for (std::size_t j = 0; j < 8; ++j) store(line.data(), j, squares.lines[kAwqNibble[j]]);
   };
-  transpose<std::uint32_t>(ceil_div(from.rows(), 8), to, read);
+  transpose<std::uint32_t>(ceil_div(from.rows(), 8), to, read, [](std::size_t j) {
+    return static_cast<std::int64_t>((j % NibbleSquares::kCount * 8) + (j / NibbleSquares::kCount));
+  });
 }
 
 /// GPTQ's zero points. Version 1 stores z - 1, which for z = 0 either wraps within its field or,
