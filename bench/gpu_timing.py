@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -26,21 +27,26 @@ def graph_contender(
         y[:64, :CHECKED_ROWS].float().cpu().numpy(), x[:64].float().cpu().numpy(), first_rows, bound
     )
 
-    calls = [*layers] * math.ceil(LEAST_CALLS / len(layers))
+    return Contender(graph_sampler([partial(layer, x) for layer in layers]), detail)
+
+
+def graph_sampler(calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
+    """Captures the calls in turn. The result replays them, and returns microseconds a call."""
+    calls = [*calls] * math.ceil(LEAST_CALLS / len(calls))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for layer in calls:
-            layer(x)
+        for call in calls:
+            call()
     scratch = torch.zeros(ROTATION_BYTES // 4, device="cuda")
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def sample() -> float:
         scratch.amax()  # Keeps the GPU busy while the host launches.
-        x.neg_()  # Keeps alive the input, of which the graph holds only the address.
         start.record()
         graph.replay()
         stop.record()
         stop.synchronize()
+        # Naming the calls here keeps alive their inputs, of which the graph holds only addresses.
         return float(start.elapsed_time(stop)) * 1e3 / len(calls)
 
-    return Contender(sample, detail)
+    return sample

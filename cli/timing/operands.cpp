@@ -162,7 +162,7 @@ void Weights::bind(Problem& problem, int copy, std::size_t member) const {
 DeviceGroups::DeviceGroups(const std::vector<std::vector<Problem>>& calls) {
   for (const std::vector<Problem>& problems : calls) {
     DeviceGroup& group =
-        groups_.emplace_back(DeviceGroup{problems[0], nullptr, std::ssize(problems)});
+        groups_.emplace_back(DeviceGroup{nullptr, std::ssize(problems), problems[0]});
     std::vector<GroupMember> members;
     for (const Problem& problem : problems) {
       if (!fits_pattern(problem, group.pattern)) {

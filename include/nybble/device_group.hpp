@@ -37,13 +37,13 @@ struct NYBBLE_API GroupMember {
 };
 
 struct DeviceGroup {
+  /// In the device's memory, and read when the kernel runs. Nothing can check their pointers.
+  const GroupMember* members = nullptr;
+  std::int64_t count = 0;
   /// Gives what the members share: the device, every type, format and scale layout, the global
   /// scales, `device_alpha`, the activation and the gating. Its shapes, and the pointers that
   /// members have, are not used. It has no `device_rows` and no `norm`.
   Problem pattern;
-  /// In the device's memory, and read when the kernel runs. Nothing can check their pointers.
-  const GroupMember* members = nullptr;
-  std::int64_t count = 0;
   /// A member with a size above these, or below 1, is skipped. `max_k` bounds `permuted_cols` too.
   std::int64_t max_m = 0;
   std::int64_t max_n = 0;

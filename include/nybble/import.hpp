@@ -27,8 +27,8 @@ using NamedNumbers = std::map<std::string, double, std::less<>>;
 ///     matmul_nbits     B scales [zero_points g_idx] K N block_size [bits weight_prepacked]
 ///     bitsandbytes     weight absmax quant_map rows cols blocksize
 ///                      [nested_absmax nested_quant_map nested_offset nested_blocksize]
-///     nvfp4            codes scales [global_scale | global_divisor]
-///     mxfp4, mxfp6, mxfp6-e2m3, mxfp8, mxfp8-e5m2     codes scales
+///     nvfp4            codes scales [swizzled cols] [global_scale | global_divisor]
+///     mxfp4, mxfp6, mxfp6-e2m3, mxfp8, mxfp8-e5m2     codes scales [swizzled cols]
 ///     fp8              codes scales [group_size]
 ///     fp8-block        codes scales [block_rows block_cols]
 ///     q4_0 ... iq4_xs, gguf-mxfp4, gguf-nvfp4         blocks [global_scale]

@@ -207,8 +207,8 @@ struct Group {
              std::to_string(sizeof(GroupMember)));
     }
     expect_one_kind();
-    DeviceGroup group = {pattern(), reinterpret_cast<const GroupMember*>(bytes.data()),
-                         static_cast<std::int64_t>(bytes.size() / sizeof(GroupMember))};
+    DeviceGroup group = {reinterpret_cast<const GroupMember*>(bytes.data()),
+                         static_cast<std::int64_t>(bytes.size() / sizeof(GroupMember)), pattern()};
     for (const Problem& problem : problems) {
       const GroupMember member = GroupMember::of(problem);
       group.max_m = std::max<std::int64_t>(group.max_m, member.m);

@@ -8,7 +8,9 @@
 #include <limits>
 #include <vector>
 
+#include "nybble/device_group.hpp"
 #include "nybble/error.hpp"
+#include "nybble/experts.hpp"
 #include "nybble/matmul.hpp"
 #include "nybble/reference.hpp"
 
@@ -148,6 +150,72 @@ TEST_F(Refusal, RequestsBeyondTheMachine) {
   EXPECT_TRUE(refused([] { set_num_threads(-2); }, "thread count is -2"));
   EXPECT_TRUE(refused([] { Buffer(Device{}, std::numeric_limits<std::size_t>::max()); },
                       "cannot allocate", ErrorKind::out_of_memory));
+}
+
+TEST_F(Refusal, BlockScaledOperands) {
+  std::vector<std::uint8_t> bytes(1024);
+  const MutableScaledView a = {Format::parse("nvfp4"), bytes.data(), &bytes[512], 3, 64};
+  const auto with_a = [&](const auto& spoil) {
+    Problem problem = {.b = &b, .d = valid.d, .scaled_a = a};
+    spoil(problem.scaled_a.value());
+    return problem;
+  };
+  EXPECT_TRUE(refuses(with_a([](ScaledView& view) { view.format = {}; }),
+                      "A is int4; expected small-float"));
+  EXPECT_TRUE(refuses(with_a([](ScaledView& view) { view.cols = 32; }), "expected the same K"));
+  EXPECT_TRUE(refuses(with_a([](ScaledView& view) { view.scales = nullptr; }), "the scales of A"));
+  EXPECT_TRUE(
+      refuses(with_a([](ScaledView& view) { view.global.value = -1; }), "global scale of A is -1"));
+  EXPECT_TRUE(refuses(with_a([](ScaledView& view) { view.device.kind = DeviceKind::cuda; }),
+                      "A is on cuda:0"));
+  EXPECT_TRUE(
+      refuses(with_a([this](ScaledView& view) { view.scales = y.data(); }), "A and D overlap"));
+  EXPECT_TRUE(refuses({.a = valid.a, .b = &b, .d = valid.d, .scaled_a = a}, "both as floats and"));
+  EXPECT_TRUE(refuses({.a = valid.a, .b = &b, .d = valid.d, .scaled_b = a}, "both packed and"));
+  EXPECT_TRUE(
+      refuses({.b = &b, .d = valid.d, .norm = RmsNorm{}, .scaled_a = a}, "needs an A of floats"));
+  MutableScaledView d = {Format::parse("fp8-block"), bytes.data(), &bytes[512], 3, 8};
+  EXPECT_TRUE(refuses({.a = valid.a, .b = &b, .scaled_d = d}, "span 128 rows"));
+  d.format = Format::parse("fp8");
+  d.layout = ScaleLayout::swizzled;
+  EXPECT_TRUE(refuses({.a = valid.a, .b = &b, .scaled_d = d}, "fp8 with swizzled scales"));
+  EXPECT_TRUE(
+      refused([&] { quantize_into(valid.a, a, ScaleRule::least_error); }, "cutlass or torchao"));
+  EXPECT_TRUE(refused([&] { quantize_into(valid.d, a); }, "the result is [3,64]"));
+}
+
+TEST_F(Refusal, NormsGatesAndGroups) {
+  EXPECT_TRUE(refuses({valid.a, &b, valid.d, {}, nullptr, RmsNorm{{x.data(), DType::f32, 8}}},
+                      "has 8 elements"));
+  EXPECT_TRUE(
+      refuses_epilogue({.activation = Activation::clamped_swiglu}, "needs a gated product"));
+  EXPECT_TRUE(
+      refused([&] { matmul(DeviceGroup{nullptr, 2, valid, 3, 8, 64}); }, "members is null"));
+  EXPECT_TRUE(refused([&] { matmul(DeviceGroup{nullptr, 2, valid}); },
+                      "largest M, N and K are 0, 0 and 0"));
+}
+
+TEST_F(Refusal, Experts) {
+  const PackedExperts experts = pack(std::vector{weights, weights});
+  std::vector<std::int32_t> integers = {0, 2, 9, 0, 1, 2};
+  const ExpertOrder order = {3, 1, 2, integers.data(), &integers[3], &integers[3]};
+  EXPECT_TRUE(refused([&] { matmul(ExpertProblem{valid.a, &experts, valid.d, order}); },
+                      "not one that sort_by_expert wrote"));
+  EXPECT_TRUE(refused([&] { matmul(ExpertProblem{valid.a, &experts, valid.d, {3, 2, 2}, true}); },
+                      "expected [slots,N] = [6,8]"));
+  EXPECT_TRUE(refused(
+      [&] {
+        run({.x = valid.a,
+             .routing = {3, 1},
+             .weights = {},
+             .gate_up = &experts,
+             .down = &experts,
+             .y = valid.d});
+      },
+      "with K = 4"));
+  EXPECT_TRUE(refused([&] { PackedExperts(spec, 3, {}, {experts.data(), 2 * experts.stride()}); },
+                      "at least 3 times"));
+  EXPECT_EQ(std::ranges::count(y, kUntouched), std::ssize(y));
 }
 
 }  // namespace

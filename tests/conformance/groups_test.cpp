@@ -97,7 +97,7 @@ TEST(Groups, ShapesAndPointersMayBeOnlyOnTheDevice) {
     members.push_back({.m = 71, .n = 8, .k = 32});  // Too large, and with nothing to point to.
     members.push_back({.m = 4, .n = -1, .k = 32});
     const DeviceArray table(members);
-    DeviceGroup group = {products[0].problem(), table.data(), std::ssize(members), 70, 300, 400};
+    DeviceGroup group = {table.data(), std::ssize(members), products[0].problem(), 70, 300, 400};
     group.pattern.epilogue.c.dtype = kind.c;
     const GuardedMemory workspace(test_device(), workspace_size(group), 1);
     for (const auto memory : {std::span<std::byte>(), workspace.span()}) {

@@ -85,9 +85,9 @@ auto with_call(const nybble_problem* problems, std::size_t count, const nybble_o
 
 DeviceGroup to_group(const nybble_device_group* group) {
   const nybble_device_group& from = *given(group, "the group");
-  return {to_problem(*given(from.pattern, "the group's pattern")),
-          reinterpret_cast<const GroupMember*>(from.members),
+  return {reinterpret_cast<const GroupMember*>(from.members),
           from.count,
+          to_problem(*given(from.pattern, "the group's pattern")),
           from.max_m,
           from.max_n,
           from.max_k};
