@@ -32,7 +32,8 @@ os::Mapping os::map_file(const std::filesystem::path& path) {
 
 bool os::is_forked_child() { return true; }
 
-Buffer::Buffer(Device /*device*/, std::size_t size) : memory_(os::allocate(size)), size_(size) {}
+Buffer::Buffer(Device /*device*/, std::size_t size, const Context& /*context*/)
+    : memory_(os::allocate(size)), size_(size) {}
 
 }  // namespace nybble
 
