@@ -5,7 +5,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # The readers are compiled again, with sanitizers and assertions, and without any kernel.
   get_target_property(readers nybble_objects SOURCES)
   list(FILTER readers INCLUDE REGEX "/src/(checkpoint|format)/[^ ]*$")
-  list(FILTER readers EXCLUDE REGEX "/(quantize|quantize_checkpoint|compressed_tensors|random_matrix|rearrange|reference)\\.cpp$")
+  list(FILTER readers EXCLUDE REGEX "/(quantize|quantize_checkpoint|compressed_tensors|random_matrix|reference|scaled_view)\\.cpp$")
   add_executable(checkpoint_fuzz fuzz.cpp sample_files.cpp ${readers} ${PROJECT_SOURCE_DIR}/src/support/parallel.cpp)
   target_include_directories(checkpoint_fuzz PRIVATE
     ${PROJECT_SOURCE_DIR}/tests $<TARGET_PROPERTY:nybble_objects,INCLUDE_DIRECTORIES>)

@@ -178,7 +178,7 @@ class BlockScaled(CommandTest):
     def test_the_four_examples(self):
         for flags, types in [
             ("--a nvfp4 --b nvfp4 --d bf16", "nvfp4 nvfp4 bf16"),
-            ("--d nvfp4 --d-scale ue8m0 --norm-constant 2", "nvfp4 nvfp4 nvfp4-e8m0"),
+            ("--d nvfp4 --d-scale ue8m0 --norm-constant 2", "nvfp4 nvfp4 mxfp4-g16"),
             ("--a mxfp8 --b mxfp6", "mxfp8 mxfp6 bf16"),
             ("--d nvfp4 --c f16 --groups 10 --device-group", "nvfp4 nvfp4 nvfp4"),
         ]:
