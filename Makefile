@@ -6,7 +6,7 @@
 #   make test-gpu            run the GPU tests, and fail if there is no GPU
 #   make test-emulated       run the CPU tests under QEMU, as old x86-64 and as Arm
 #   make test-cuda-emulated  run the CUDA kernels on the CPU
-#   make test-oracles        compare each format with its own library; installs 6 GB
+#   make test-oracles        test with the formats' libraries, torch and ONNX Runtime; installs 6 GB
 #   make lint                check format and style;  make format  mends the former
 #
 #   CUDA=ON|OFF   default: ON if there is an NVIDIA GPU     JOBS=n   compilers at once

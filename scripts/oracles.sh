@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Compares each format with its own library: oracles.sh BUILD_FOLDER [PYTEST_ARGUMENT...]
+# Compares each format with its own library, and tests nybble in PyTorch and ONNX Runtime:
+#   oracles.sh BUILD_FOLDER [PYTEST_ARGUMENT...]
 # The folder must hold the command and the Python package, as `make test` leaves it. The libraries
 # take several GB, so they get an environment of their own, which uv fills much faster than pip.
 set -euo pipefail
@@ -16,7 +17,11 @@ fi
 cmake -B "$build" --log-level=WARNING -DNYBBLE_ONNXRUNTIME=ON > /dev/null
 cmake --build "$build" -j "$(nproc)" --target nybble_onnxruntime
 
-# With torch at hand, the package's own tests of it run too.
-PATH=$build/bin:$PATH PYTHONPATH=$build/python "$environment/bin/python" -m pytest \
-  -q -p no:cacheprovider --disable-warnings tests/oracles tests/onnxruntime \
-  tests/python/test_torch.py "${@:2}"
+# uv installs no bytecode. Without it, each of the tests' processes would compile torch anew.
+unset PYTHONDONTWRITEBYTECODE
+export PATH=$build/bin:$PATH PYTHONPATH=$build/python
+pytest=("$environment/bin/python" -m pytest -q -p no:cacheprovider --disable-warnings "${@:2}")
+
+# In two processes, as the tests of nybble.torch hide the other libraries and need torch.compile.
+"${pytest[@]}" tests/oracles tests/onnxruntime tests/python/test_torch.py
+"${pytest[@]}" tests/torch

@@ -5,6 +5,9 @@
 >>> y = nybble.matmul(x, p)  # x @ w.T
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from . import onnxruntime
 from ._checkpoint import Checkpoint, Layer, StoredMatrix, load
 from ._core import (
@@ -51,6 +54,15 @@ from ._weights import (
 )
 
 __version__ = build_info().version
+
+if not TYPE_CHECKING:  # A checker would accept any misspelled name.
+
+    def __getattr__(name: str) -> object:
+        """`nybble.torch` is imported at its first use, as torch is optional and slow to load."""
+        if name != "torch":
+            raise AttributeError(f"module 'nybble' has no attribute {name!r}")
+        return importlib.import_module("nybble.torch")
+
 
 __all__ = [
     "GROUP_MEMBER",

@@ -51,5 +51,17 @@ def tiny_llama(dtype=torch.float32):
     return LlamaForCausalLM(config).to(dtype)
 
 
+@torch.no_grad()
+def check_logits(folder, model):
+    """A `tiny_llama` that a library quantized and saved runs as its decoded weights do."""
+    reference, tokens = tiny_llama(), torch.arange(8)[None]
+    decoded = {f"{n}.weight": torch.tensor(q.dequantize()) for n, q in nybble.load(folder).items()}
+    state = model.state_dict() | decoded
+    reference.load_state_dict({name: state[name] for name in reference.state_dict()})
+    loaded, expected = nybble.torch.from_pretrained(folder, dtype="float32"), reference(tokens)[0]
+    assert not any("_proj" in name for name, _ in loaded.named_parameters())
+    assert (loaded(tokens).logits - expected).norm() <= 1e-4 * expected.norm()
+
+
 def projections(model):
     return {name: module for name, module in model.named_modules() if name.endswith("_proj")}

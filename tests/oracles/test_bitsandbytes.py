@@ -1,7 +1,7 @@
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-from checks import check, gaussian, projections, save_layer, tiny_llama
+from checks import check, check_logits, gaussian, projections, save_layer, tiny_llama
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import nybble
@@ -51,6 +51,7 @@ def test_model_saved_by_transformers(tmp_path):
     for name, module in projections(model).items():
         assert loaded[name].format == "nf4-dq"
         check(loaded[name], decoded(module.weight.data, module.weight.quant_state))
+    check_logits(tmp_path / "nf4", model)
 
 
 def test_nf4_quantizer():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checks import check, projections, tiny_llama
+from checks import check, check_logits, projections, tiny_llama
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import (
     QuantizationArgs,
@@ -56,6 +56,7 @@ def compare(folder, *schemes):
     for name, module in projections(model).items():
         q = loaded[name]
         check(q, module.weight, BF16_ROUNDING if q.format == "nvfp4" else 0)
+    check_logits(folder, model)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])

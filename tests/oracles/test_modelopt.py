@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checks import check, gaussian, projections, tiny_llama
+from checks import check, check_logits, gaussian, projections, tiny_llama
 
 import nybble
 
@@ -22,6 +22,7 @@ def export(modelopt, folder, recipe):
         tiny_llama(), getattr(modelopt.quantization, recipe), lambda m: m(torch.arange(8)[None])
     )
     modelopt.export.export_hf_checkpoint(model, export_dir=folder)
+    check_logits(folder, model)
     return projections(model), nybble.load(folder)
 
 
