@@ -283,27 +283,29 @@ TEST(Experts, EachPositionMeetsItsExpert) {
 }
 
 TEST(Experts, CombiningSumsEachTokensOutputs) {
-  constexpr std::int64_t kCols = 1101;
   const Choices choices(9, 3, 4, true);
   const Sorting sorting(choices);
   const std::vector<std::int32_t> positions = sorting.positions.values();
   for (const DType type : kDTypes) {
+    const bool aligned = type == DType::bf16;
+    const std::int64_t cols = aligned ? 2104 : 1101;
+    const Placement placement = {aligned ? 0 : 1, !aligned};
     // Small integers make every sum exact. What has no position is NaN, and must not be read.
-    std::vector<float> rows(positions.size() * kCols, NAN);
+    std::vector<float> rows(positions.size() * cols, NAN);
     std::vector<float> factors(positions.size(), NAN);
-    std::vector<float> expected(choices.tokens * kCols);
+    std::vector<float> expected(choices.tokens * cols);
     for (std::size_t slot = 0; slot < positions.size(); ++slot) {
-      for (std::int64_t col = 0; positions[slot] >= 0 && col < kCols; ++col) {
+      for (std::int64_t col = 0; positions[slot] >= 0 && col < cols; ++col) {
         factors[slot] = static_cast<float>(slot % 5) - 2;
-        const float value = rows[(positions[slot] * kCols) + col] =
+        const float value = rows[(positions[slot] * cols) + col] =
             static_cast<float>((slot + col) % 17);
-        expected[(slot / choices.top_k * kCols) + col] += factors[slot] * value;
+        expected[(slot / choices.top_k * cols) + col] += factors[slot] * value;
       }
     }
-    Operand outputs(test_device(), type, sorting.order.size(), kCols, {1, true});
+    Operand outputs(test_device(), type, sorting.order.size(), cols, placement);
     Operand weights(test_device(), type == DType::f16 ? DType::f32 : type, choices.tokens,
                     choices.top_k, {2});
-    const Operand y(test_device(), type, choices.tokens, kCols, {1, true});
+    const Operand y(test_device(), type, choices.tokens, cols, placement);
     outputs.write(rows);
     weights.write(factors);
     combine_experts(test_device(), outputs.view(), sorting.order, weights.view(), y.view());

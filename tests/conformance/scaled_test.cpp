@@ -201,7 +201,7 @@ TEST(Quantizing, GivesTheBitsOfTheHostsQuantizer) {
   std::uint64_t turn = 0;
   for (const char* format : kWritable) {
     for (const ScaleRule rule : {ScaleRule::cutlass, ScaleRule::torchao}) {
-      for (const auto& [rows, cols] : {std::pair{9, 512}, {131, 45}}) {
+      for (const auto& [rows, cols] : {std::pair{9, 512}, {131, 45}, {2, 4400}, {1, 1100}}) {
         ++turn;
         const Placement placement = {cols % 2, cols % 2 == 1};
         Operand x(test_device(), kDTypes.at(turn % 3), rows, cols, placement);
@@ -246,8 +246,9 @@ TEST(Quantizing, FindsTheGlobalScaleOfTheFiniteValues) {
     return found.values()[0];
   };
   for (const DType type : kDTypes) {
-    Operand x(test_device(), type, 70, 333, {1, true});
-    std::vector<float> values = gaussian(std::int64_t{70} * 333, 1);
+    const std::int64_t rows = type == DType::f16 ? 70 : 200;
+    Operand x(test_device(), type, rows, 333, {1, true});
+    std::vector<float> values = gaussian(rows * 333, 1);
     values[5] = std::numeric_limits<float>::infinity();
     values[600] = std::numeric_limits<float>::quiet_NaN();
     values.back() = -21;
@@ -272,6 +273,7 @@ TEST(Fused, RmsNorm) {
                       .activation = Activation::silu,
                       .gated = true,
                       .norm = DType::bf16}));
+  EXPECT_TRUE(passes({.m = 2, .n = 32, .k = 4400, .a = DType::f16, .norm = DType::f16}));
 }
 
 TEST(Fused, ClampedSwiglu) {
