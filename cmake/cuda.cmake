@@ -78,6 +78,7 @@ foreach(architecture IN LISTS CMAKE_CUDA_ARCHITECTURES)
     list(APPEND NYBBLE_MMA_ARCHITECTURES ${architecture})
   endif()
 endforeach()
+set(NYBBLE_HAS_WGMMA ${NYBBLE_HAS_TMA})
 
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)

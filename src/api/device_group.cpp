@@ -1,7 +1,6 @@
 #include "nybble/device_group.hpp"
 
 #include <algorithm>
-#include <tuple>
 
 #include "api/backends.hpp"
 #include "api/dispatch.hpp"
@@ -56,26 +55,7 @@ bool fits_pattern(const Problem& problem, const Problem& pattern) {
 GroupMember GroupMember::of(const Problem& problem) {
   check_shapes(problem);
   check_memory(problem);
-  const auto narrow = [](std::int64_t size) { return static_cast<std::int32_t>(size); };
-  const auto& [a, b, d] = std::tie(problem.scaled_a, problem.scaled_b, problem.scaled_d);
-  return {.m = narrow(problem.m()),
-          .n = narrow(problem.n()),
-          .k = narrow(problem.k()),
-          .permuted_cols = b ? 0 : narrow(problem.b->spec().permuted_cols),
-          .alpha = problem.epilogue.alpha,
-          .beta = problem.epilogue.beta,
-          .a = a ? a->codes : problem.a.data,
-          .b = b ? b->codes : problem.b->data(),
-          .c = problem.epilogue.c.data,
-          .bias = problem.epilogue.bias.data,
-          .d = d ? d->codes : problem.d.data,
-          .a_scales = a ? a->scales : nullptr,
-          .b_scales = b ? b->scales : nullptr,
-          .d_scales = d ? d->scales : nullptr,
-          .a_stride = a ? a->stride : problem.a.stride,
-          .b_stride = b ? b->stride : 0,
-          .c_stride = problem.epilogue.c.stride,
-          .d_stride = d ? d->stride : problem.d.stride};
+  return member_of(problem);
 }
 
 void matmul(const DeviceGroup& group, const Options& options) {

@@ -3,6 +3,7 @@
 // What back ends work out from a problem in the same way.
 
 #include <cstdint>
+#include <tuple>
 
 #include "format/scaled_view.hpp"
 #include "nybble/device_group.hpp"
@@ -14,6 +15,30 @@ namespace nybble {
 /// For an unpacked B, what it is once packed.
 inline MatrixSpec spec_of_b(const Problem& problem) {
   return problem.scaled_b ? spec_of(*problem.scaled_b) : problem.b->spec();
+}
+
+/// `GroupMember::of`, without its checks.
+inline GroupMember member_of(const Problem& problem) {
+  const auto narrow = [](std::int64_t size) { return static_cast<std::int32_t>(size); };
+  const auto& [a, b, d] = std::tie(problem.scaled_a, problem.scaled_b, problem.scaled_d);
+  return {.m = narrow(problem.m()),
+          .n = narrow(problem.n()),
+          .k = narrow(problem.k()),
+          .permuted_cols = b ? 0 : narrow(problem.b->spec().permuted_cols),
+          .alpha = problem.epilogue.alpha,
+          .beta = problem.epilogue.beta,
+          .a = a ? a->codes : problem.a.data,
+          .b = b ? b->codes : problem.b->data(),
+          .c = problem.epilogue.c.data,
+          .bias = problem.epilogue.bias.data,
+          .d = d ? d->codes : problem.d.data,
+          .a_scales = a ? a->scales : nullptr,
+          .b_scales = b ? b->scales : nullptr,
+          .d_scales = d ? d->scales : nullptr,
+          .a_stride = a ? a->stride : problem.a.stride,
+          .b_stride = b ? b->stride : 0,
+          .c_stride = problem.epilogue.c.stride,
+          .d_stride = d ? d->stride : problem.d.stride};
 }
 
 /// Takes the group by its bounds, since device code cannot hold its pattern.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/cuda/plan.hpp"
+#include "backend/cuda/route.hpp"
 #include "backend/cuda/weight_image.hpp"
 #include "cuda/known_gpus.hpp"
 #include "support/families.hpp"
@@ -61,6 +62,40 @@ TEST(Choice, EveryFormatHasATensorCorePlanThatFitsTheDevice) {
       }
     }
   }
+}
+
+TEST(Choice, EveryFormatHasAPlanForGroupsThatFitsTheDevice) {
+  for (const Capabilities& gpu : kTensorCoreGpus) {
+    for (const test::Family& family : test::all_families()) {
+      for (const int m : {1, 70, 5000}) {
+        const Plan plan =
+            choose(gpu, group_job(family.spec(1536, 2048), DType::bf16, m, m, 128, false));
+        EXPECT_TRUE(plan.grouped && plan.tiling.splits == 1) << plan.name();
+        EXPECT_EQ(plan.loop, gpu.architecture == 90 && m > 1 ? Loop::wgmma : Loop::mma) << family;
+        EXPECT_GE(resident_blocks(gpu, plan), 1) << plan.name();
+      }
+    }
+  }
+}
+
+TEST(Choice, AScaledAIsDecodedToTheNarrowestTypeThatKeepsTheBound) {
+  const auto route = [](const char* a, const char* b, DType d,
+                        Precision precision = Precision::exact) {
+    const Pattern pattern = {.a = {.scaled = true, .format = Format::parse(a)},
+                             .b = {.format = Format::parse(b)},
+                             .d = {.type = d}};
+    const Route chosen = choose_route(kH100, pattern, {pattern.b.format, 4096, 4096}, precision);
+    return std::pair(chosen.type, chosen.finishes);
+  };
+  EXPECT_EQ(route("nvfp4", "nvfp4", DType::f32), std::pair(DType::bf16, false));
+  EXPECT_EQ(route("nvfp4", "nvfp4", DType::f16), std::pair(DType::f16, false));
+  EXPECT_EQ(route("mxfp8", "mxfp6", DType::bf16), std::pair(DType::bf16, false));
+  EXPECT_EQ(route("fp8", "fp8", DType::f32), std::pair(DType::bf16, true));
+  EXPECT_EQ(route("fp8-g128", "fp8-block", DType::bf16), std::pair(DType::f16, true));
+  EXPECT_EQ(route("mxfp8", "int4-g128", DType::f16), std::pair(DType::f16, true));
+  EXPECT_EQ(route("mxfp8", "int4-g128", DType::f32), std::pair(DType::f32, false));
+  EXPECT_EQ(route("mxfp8", "int4-g128", DType::f32, Precision::fast),
+            std::pair(DType::bf16, false));
 }
 
 TEST(Choice, CommonFormatsHaveKernelsOfTheirOwn) {

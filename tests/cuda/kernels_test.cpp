@@ -6,12 +6,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <functional>
 #include <vector>
 
+#include "backend/cuda/experts.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/runtime.hpp"
 #include "build_config.hpp"
+#include "nybble/device_group.hpp"
 #include "support/grid.hpp"
 #include "support/product.hpp"
 
@@ -22,24 +25,49 @@ using test::Case;
 using test::Product;
 using test::test_device;
 
-/// Runs an even sample of the plans that could be chosen for a case.
-void expect_candidates_right(const Case& test, std::size_t sample) {
+const Gpu& gpu() {
   static const Gpu kGpu(test_device().index);
-  Product product(test);
+  return kGpu;
+}
+
+/// Has `run` compute a product with an even sample of the plans that could be chosen for a job.
+void expect_plans_right(Product& product, const Job& job, std::size_t sample,
+                        const std::function<void(const Plan&)>& run) {
   std::vector<Plan> plans;
-  for_each_candidate(kGpu.capabilities(), job_of(product.problem(), product.options()),
-                     [&](const Plan& plan) { plans.push_back(plan); });
+  for_each_candidate(gpu().capabilities(), job, [&](const Plan& plan) { plans.push_back(plan); });
   if (plans.empty() && !kTunedForEveryFormat) return;
-  EXPECT_EQ(!plans.empty(), build_info().tuned_gpu_kernels) << test;
+  EXPECT_EQ(!plans.empty(), build_info().tuned_gpu_kernels) << product.describe();
   // Racecheck takes seconds for each.
   sample = std::min({sample, plans.size(), std::stoul(test::setting("NYBBLE_TEST_PLANS", "1000"))});
   for (std::size_t i = 0; i < sample; ++i) {
     const Plan& plan = plans[((2 * i) + 1) * plans.size() / (2 * sample)];
     product.reset();
-    kGpu.run(plan, product.problem(), product.options());
+    run(plan);
     EXPECT_TRUE(product.verify()) << "with " << plan.name() << " in "
                                   << plan.tiling.row_tiles.pieces() << " row tiles";
   }
+}
+
+void expect_candidates_right(const Case& test, std::size_t sample) {
+  Product product(test);
+  expect_plans_right(
+      product, gpu().job_of(product.problem(), product.options()), sample,
+      [&](const Plan& plan) { gpu().run(plan, product.problem(), product.options()); });
+}
+
+/// The same for groups, with the product as the only expert. Its plan expects `typical` tokens.
+void expect_grouped_candidates_right(const Case& test, int typical, std::size_t sample) {
+  Product product(test);
+  const Problem& dense = product.problem();
+  const MatrixSpec& spec = dense.b->spec();
+  const PackedExperts packed = pack({&product.weights(), 1}, test_device());
+  const std::array<std::int32_t, 2> offsets = {0, static_cast<std::int32_t>(test.m)};
+  const Buffer memory(test_device(), sizeof offsets);
+  auto* integers = static_cast<std::int32_t*>(memory.data());
+  copy(test_device(), integers, offsets.data(), sizeof offsets);
+  const ExpertProblem problem = {dense.a, &packed, dense.d, {test.m, 1, 1, integers}};
+  expect_plans_right(product, group_job(spec, test.a, typical, typical, 1, false), sample,
+                     [&](const Plan& plan) { run_experts(gpu(), plan, problem, {}); });
 }
 
 TEST(Plans, EveryShapeOfTeamsIsRight) {
@@ -56,18 +84,33 @@ TEST(Plans, EveryFamilyIsRightWithKCutInManyWays) {
   }
 }
 
+TEST(Plans, EveryShapeOfTeamsIsRightInAGroup) {
+  for (const int typical : {3, 16, 29, 131}) {
+    expect_grouped_candidates_right({.m = typical + 6, .n = 298, .k = 648, .a = DType::bf16},
+                                    typical, 30);
+  }
+}
+
+TEST(Plans, EveryFamilyIsRightInAGroup) {
+  for (const test::Family& family : test::all_families()) {
+    expect_grouped_candidates_right({.family = family, .m = 19, .n = 70, .k = 768, .a = DType::f16},
+                                    16, 1);
+    expect_grouped_candidates_right(
+        {.family = family, .m = 70, .n = 70, .k = 768, .a = DType::bf16}, 200, 2);
+  }
+}
+
 TEST(Plans, FastPrecisionInFp8KeepsItsBound) {
-  static const Gpu kGpu(test_device().index);
-  if (kGpu.capabilities().loop != Loop::tma) GTEST_SKIP() << "only Hopper's loop has fp8";
+  if (gpu().capabilities().loop != Loop::tma) GTEST_SKIP() << "only Hopper's loop has fp8";
   const auto expect_right = [](Case test) {
     test.precision = Precision::fast;
     Product product(test);
     int count = 0;
-    for_each_candidate(kGpu.capabilities(), job_of(product.problem(), product.options()),
+    for_each_candidate(gpu().capabilities(), gpu().job_of(product.problem(), product.options()),
                        [&](const Plan& plan) {
                          if (!plan.kernel().uses_fp8() || count++ % 7 != 0) return;
                          product.reset();
-                         kGpu.run(plan, product.problem(), product.options());
+                         gpu().run(plan, product.problem(), product.options());
                          EXPECT_TRUE(product.verify()) << "with " << plan.name();
                        });
     EXPECT_GT(count, 0) << test;
@@ -85,6 +128,14 @@ TEST(Plans, FastPrecisionInFp8KeepsItsBound) {
                 .beta = 1,
                 .activation = Activation::relu});
   expect_right({.m = 130, .n = 64, .k = 32768, .a = DType::f16});
+  for (const char* format : {"fp8", "nvfp4"}) {
+    expect_right({.family = {format},
+                  .m = 300,
+                  .n = 130,
+                  .k = 1000,
+                  .d = DType::bf16,
+                  .scaled_a = test::Scaling{format}});
+  }
 }
 
 TEST(Plans, BlocksThatTakeManyUnevenTilesAreRight) {
@@ -164,7 +215,7 @@ class Streams : public testing::Test {
 
   /// Captures `work`, which must add only kernels, and returns what replays it.
   [[nodiscard]] std::function<void()> capture(const std::function<void()>& work,
-                                              bool kernels_only = true) const {
+                                              bool kernels_only = true) {
     cudaGraph_t graph = nullptr;
     check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal), "capturing");
     work();
@@ -172,6 +223,7 @@ class Streams : public testing::Test {
     std::vector<cudaGraphNode_t> nodes(64);
     std::size_t count = nodes.size();
     check(cudaGraphGetNodes(graph, nodes.data(), &count), "listing nodes");
+    nodes_ = count;
     for (std::size_t i = 0; i < count && kernels_only; ++i) {
       cudaGraphNodeType type{};
       check(cudaGraphNodeGetType(nodes[i], &type), "reading a node");
@@ -187,8 +239,11 @@ class Streams : public testing::Test {
     };
   }
 
+  [[nodiscard]] std::size_t captured_nodes() const { return nodes_; }
+
  private:
   cudaStream_t stream_ = nullptr;
+  std::size_t nodes_ = 0;
 };
 
 constexpr test::Family kNvfp4{"nvfp4", RowFactor::multiplies};
@@ -225,6 +280,54 @@ TEST_F(Streams, ACallWithoutAWorkspaceCanBeCapturedToo) {
   const Options options{.context = context()};
   capture([&] { matmul(product.problem(), options); }, false)();
   EXPECT_TRUE(product.verify());
+}
+
+TEST_F(Streams, AGraphOfOneMainLoopSeesNewMembers) {
+  std::deque<Product> products;
+  for (const auto& [m, n, k] : {std::array{3, 64, 128}, {40, 300, 96}, {17, 40, 520}})
+    products.emplace_back(Case{.m = m, .n = n, .k = k, .a = DType::bf16});
+  const Buffer table(test_device(), 2 * sizeof(GroupMember));
+  DeviceGroup group{};
+  group.members = static_cast<const GroupMember*>(table.data());
+  group.count = 2;
+  group.pattern = products[0].problem();
+  group.max_m = group.max_n = group.max_k = 520;
+  const Buffer workspace(test_device(), workspace_size(group));
+  const Options options{.context = context(),
+                        .workspace = {static_cast<std::byte*>(workspace.data()), workspace.size()}};
+  const auto replay = capture([&] { matmul(group, options); });
+  EXPECT_EQ(captured_nodes(), 2) << "one kernel lists the members, and one multiplies";
+
+  for (const int first : {0, 1}) {
+    const std::array members = {GroupMember::of(products[first].problem()),
+                                GroupMember::of(products[first + 1].problem())};
+    copy(test_device(), table.data(), members.data(), sizeof members);
+    for (Product& product : products) product.reset();
+    replay();
+    EXPECT_TRUE(products[first].verify());
+    EXPECT_TRUE(products[first + 1].verify());
+  }
+}
+
+TEST_F(Streams, ProblemsOnTheHostShareTheirLaunches) {
+  std::deque<Product> products;
+  std::vector<Problem> problems;
+  for (std::int64_t i = 1; i <= 9; ++i) {
+    const test::Scaling nvfp4;
+    const Case test{.m = 3 * i,
+                    .n = 16 * i,
+                    .k = 32 * i,
+                    .scaled_a = nvfp4,
+                    .scaled_b = nvfp4,
+                    .scaled_d = nvfp4};
+    problems.push_back(products.emplace_back(test).problem());
+  }
+  const Buffer workspace(test_device(), workspace_size(problems));
+  const Options options{.context = context(),
+                        .workspace = {static_cast<std::byte*>(workspace.data()), workspace.size()}};
+  capture([&] { matmul(problems, options); })();
+  EXPECT_EQ(captured_nodes(), 5) << "listing, packing B, decoding A, multiplying and rounding D";
+  for (Product& product : products) EXPECT_TRUE(product.verify());
 }
 
 // Each kernel starts while the one before it still runs, and must not read ahead of it.

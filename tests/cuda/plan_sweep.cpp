@@ -74,7 +74,7 @@ class Sweep {
   }
 
   void run(std::int64_t tokens, double slack) const {
-    const Job job = job_of(problem(tokens, 0), options_);
+    const Job job = gpu_.job_of(problem(tokens, 0), options_);
     const Plan chosen = choose(gpu_.capabilities(), job);
     for_each_candidate(gpu_.capabilities(), job, [&](const Plan& plan) {
       const double estimate = estimate_time(gpu_.capabilities(), job, plan);

@@ -8,5 +8,8 @@ nybble_add_emulated_test(conformance.sm_120 conformance_test 120
   -*ThanAGridHasBlocks:*Beyond32Bits)
 nybble_add_emulated_test(kernels.sm_80 cuda_kernels_test 80
   -*ManyUnevenTiles*:*AChainOfCalls*:*TheKernelBeforeWrites*)
+# Of Hopper's kernels only the loop for groups is emulated.
+nybble_add_emulated_test(conformance.sm_90 conformance_test 90 Groups.*:Experts.*)
+nybble_add_emulated_test(kernels.sm_90 cuda_kernels_test 90 *InAGroup)
 
 add_custom_target(emulated_tests DEPENDS conformance_test cuda_kernels_test)

@@ -8,7 +8,8 @@ add_library(nybble_emulator STATIC
   ${NYBBLE_EMULATOR_DIR}/instructions.cpp
   ${NYBBLE_EMULATOR_DIR}/memory.cpp
   ${NYBBLE_EMULATOR_DIR}/runtime.cpp
-  ${NYBBLE_EMULATOR_DIR}/threads.cpp)
+  ${NYBBLE_EMULATOR_DIR}/threads.cpp
+  ${NYBBLE_EMULATOR_DIR}/wgmma.cpp)
 target_include_directories(nybble_emulator PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_include_directories(nybble_emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 # The fortified longjmp refuses to change stacks.
@@ -33,5 +34,6 @@ set(NYBBLE_HAS_CUDA true)
 set(NYBBLE_CUDA_RUNTIME nybble_emulator)
 set(NYBBLE_HAS_TUNED_GPU_KERNELS true)
 set(NYBBLE_HAS_TMA false)
+set(NYBBLE_HAS_WGMMA true)
 set(NYBBLE_ARCHITECTURE_COUNT 1)
 set(NYBBLE_ARCHITECTURE_NAMES "\"emulated\"")

@@ -34,10 +34,14 @@ target_sources(nybble_objects PRIVATE
   backend.cpp
   choose.cpp
   cost_model.cpp
+  experts.cpp
   gpu.cpp
+  groups.cpp
   kernel_table.cpp
   launch.cpp
   plan.cpp
+  route.cpp
+  task_launch.cpp
   tensor_maps.cpp
   weight_image.cpp)
 target_link_libraries(nybble_objects PUBLIC ${NYBBLE_CUDA_RUNTIME})
@@ -58,11 +62,17 @@ function(nybble_add_kernels name source architectures)
   target_sources(nybble_objects INTERFACE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-nybble_add_kernels(nybble_plain plain.cu "${NYBBLE_CUDA_ARCHITECTURES}")
-nybble_add_kernels(nybble_elementwise elementwise.cu "${NYBBLE_CUDA_ARCHITECTURES}")
+foreach(name plain elementwise operands groups)
+  nybble_add_kernels(nybble_${name} ${name}.cu "${NYBBLE_CUDA_ARCHITECTURES}")
+endforeach()
+# Codes and scales must have the same bits on every device.
+target_compile_options(nybble_operands PRIVATE $<IF:$<COMPILE_LANGUAGE:CUDA>,-fmad=false,-ffp-contract=off>)
 foreach(scheme IN LISTS schemes)
   nybble_add_kernels(nybble_mma_${scheme} mma_loop.cu "${NYBBLE_MMA_ARCHITECTURES}" NYBBLE_SCHEME="${scheme}")
   if(NYBBLE_HAS_TMA)
     nybble_add_kernels(nybble_tma_${scheme} tma_loop.cu 90a-real NYBBLE_SCHEME="${scheme}")
+  endif()
+  if(NYBBLE_HAS_WGMMA)
+    nybble_add_kernels(nybble_wgmma_${scheme} wgmma_loop.cu 90a-real NYBBLE_SCHEME="${scheme}")
   endif()
 endforeach()

@@ -88,6 +88,7 @@ struct Output {
   int rows;            ///< N
   bool simple;         ///< Aligned pairs, and no more to the epilogue than alpha and a bias.
   bool aligned_pairs;  ///< Two neighbours in D can be stored at once.
+  bool simple_gate;    ///< A 16-bit D, and no more than alpha, a bias and either SwiGLU.
 };
 
 struct Range {
@@ -148,6 +149,16 @@ struct Tiling {
   int barriers_at = 0;
 };
 
+/// The part of D that a block computes at a time. An item is one of them in one member.
+struct ItemShape {
+  int tokens;
+  int rows;
+
+  [[nodiscard]] constexpr std::int64_t count(std::int64_t m, std::int64_t n) const {
+    return ceil_div(m, tokens) * ceil_div(n, rows);
+  }
+};
+
 struct Arguments {
   Weights b;
   Activations a;
@@ -202,14 +213,19 @@ inline constexpr int kTmaBarrierBytes = ((2 * kMaxTmaStages) + 1) * 8;
 struct KernelShape {
   Loop loop;
   int tokens;
+  bool grouped = false;  ///< Then addresses are no constants, and take registers.
 
   /// A wgmma takes as long to issue for 8 tokens as for 32, and more than twice an mma.sync.
-  [[nodiscard]] constexpr bool uses_wgmma() const { return loop == Loop::tma && tokens >= 32; }
+  [[nodiscard]] constexpr bool uses_wgmma() const {
+    return loop == Loop::wgmma || (loop == Loop::tma && tokens >= 32);
+  }
   [[nodiscard]] constexpr bool uses_fp8() const { return tokens == kFp8Tokens; }
   /// The lines of `kLineBytes` that a token has in a tile.
   [[nodiscard]] constexpr int token_lines() const { return uses_fp8() ? 1 : 2; }
   [[nodiscard]] constexpr int team_warps() const { return uses_wgmma() ? 4 : 1; }
-  [[nodiscard]] constexpr int team_panels() const { return uses_wgmma() || tokens == 64 ? 2 : 1; }
+  [[nodiscard]] constexpr int team_panels() const {
+    return uses_wgmma() || (tokens == 64 && !grouped) ? 2 : 1;
+  }
   [[nodiscard]] constexpr int team_strips() const { return team_panels() * kTileStrips; }
   [[nodiscard]] constexpr int warp_strips() const { return team_strips() / team_warps(); }
   /// Whether a stage has room only for the tokens that there are.
@@ -227,7 +243,9 @@ struct KernelShape {
   /// The warps that a multiprocessor's registers must suffice for. Low tiles leave room for the
   /// next kernel's blocks.
   [[nodiscard]] constexpr int resident_warps(const Scheme& scheme) const {
+    if (loop == Loop::mma && grouped && tokens == 32) return 12;
     if (loop == Loop::mma) return tokens <= 16 ? 20 : 512 / tokens;
+    if (loop == Loop::wgmma) return tokens == 128 ? 16 : 20;
     if (uses_fp8()) return 12;
     const bool one_scale = scheme.scale_steps == kTileSteps;
     if (tokens == 8) return one_scale ? 32 : 24;

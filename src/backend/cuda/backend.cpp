@@ -3,13 +3,15 @@
 #include <cuda_runtime_api.h>
 #include <nvtx3/nvToolsExt.h>
 
-#include <array>
 #include <memory>
 #include <mutex>
 #include <vector>
 
+#include "backend/cuda/experts.hpp"
 #include "backend/cuda/gpu.hpp"
+#include "backend/cuda/groups.hpp"
 #include "backend/cuda/runtime.hpp"
+#include "backend/cuda/task_launch.hpp"
 #include "backend/cuda/weight_image.hpp"
 
 namespace nybble::cuda {
@@ -29,29 +31,6 @@ bool is_on_device(const void* pointer) {
   return attributes.type == cudaMemoryTypeDevice;
 }
 
-/// Ranking all candidates takes longer than a launch, and a model repeats a few jobs.
-const Plan& remembered_choice(const Capabilities& gpu, const Job& job) {
-  struct Entry {
-    const Capabilities* gpu = nullptr;
-    Job job;
-    Plan plan;
-  };
-  struct Bucket {
-    std::array<Entry, 4> entries;
-    std::size_t oldest = 0;
-  };
-  thread_local std::array<Bucket, 31> buckets;
-  Bucket& bucket =
-      buckets[static_cast<std::size_t>(job.tokens + (3 * job.b.rows) + (5 * job.b.cols)) %
-              buckets.size()];
-  for (const Entry& entry : bucket.entries) {
-    if (entry.gpu == &gpu && entry.job == job) return entry.plan;
-  }
-  Entry& entry = bucket.entries[bucket.oldest++ % bucket.entries.size()];
-  entry = {&gpu, job, choose(gpu, job)};
-  return entry.plan;
-}
-
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int index) : gpu_(index) {}
@@ -68,13 +47,13 @@ class CudaBackend final : public Backend {
     void* memory = nullptr;
     check(cudaMalloc(&memory, size),
           concat("allocating ", size, " bytes on the ", gpu_.model()).c_str());
-    return {memory, [index = gpu_.index()](void* block) {
-              try {
-                const CurrentDevice owner(index);
-                cudaFree(block);
-              } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down.
-              }
-            }};
+    return {memory,
+            [index = gpu_.index()](void* block) { release_on(index, [&] { cudaFree(block); }); }};
+  }
+
+  [[nodiscard]] std::shared_ptr<void> borrow(std::size_t size,
+                                             const Context& context) const override {
+    return gpu_.borrow(size, context);
   }
 
   void copy(void* to, const void* from, std::size_t size, const Context& context) const override {
@@ -110,59 +89,67 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::string kernel_name(const Problem& problem,
                                         const Options& options) const override {
-    return concat("cuda/", path(), '/', plan_for(problem, options).name());
+    return name_of(gpu_.plan_for(problem, options));
   }
-
   [[nodiscard]] std::size_t workspace_size(std::span<const Problem> problems,
                                            const Options& options) const override {
-    std::size_t size = 0;
-    for (const Problem& problem : problems) {
-      if (!is_dense(problem)) refuse();
-      size = std::max(size, gpu_.workspace_size(problem, options));
-    }
-    return size;
+    return group_workspace_size(gpu_, problems, options);
   }
-
   void matmul(std::span<const Problem> problems, const Options& options) const override {
     const TraceRange range("nybble::matmul");
-    for (const Problem& problem : problems) {
-      if (problem.m() != 0) gpu_.run(plan_for(problem, options), problem, options);
-    }
+    run_group(gpu_, problems, options);
   }
 
-  std::shared_ptr<void> borrow(std::size_t, const Context&) const override { refuse(); }
-  std::size_t workspace_size(const DeviceGroup&, const Options&) const override { refuse(); }
-  void matmul(const DeviceGroup&, const Options&) const override { refuse(); }
-  std::string kernel_name(const ExpertProblem&, const Options&) const override { refuse(); }
-  std::size_t workspace_size(const ExpertProblem&, const Options&) const override { refuse(); }
-  void matmul(const ExpertProblem&, const Options&) const override { refuse(); }
-  void sort_by_expert(const Routing&, const ExpertOrder&, const Context&) const override {
-    refuse();
+  [[nodiscard]] std::size_t workspace_size(const DeviceGroup& group,
+                                           const Options& options) const override {
+    return group_workspace_size(gpu_, group, options);
   }
-  void combine_experts(MatrixView, const ExpertOrder&, MatrixView, MutableMatrixView,
-                       const Context&) const override {
-    refuse();
+  void matmul(const DeviceGroup& group, const Options& options) const override {
+    const TraceRange range("nybble::matmul");
+    run_group(gpu_, group, options);
   }
-  void quantize_into(MatrixView, const MutableScaledView&, ScaleRule,
-                     const Context&) const override {
-    refuse();
+
+  [[nodiscard]] std::string kernel_name(const ExpertProblem& problem,
+                                        const Options& options) const override {
+    return name_of(plan_for(problem, options));
   }
-  void find_global_scale(MatrixView, const Format&, float*, const Context&) const override {
-    refuse();
+  [[nodiscard]] std::size_t workspace_size(const ExpertProblem& /*problem*/,
+                                           const Options& /*options*/) const override {
+    return 0;
+  }
+  void matmul(const ExpertProblem& problem, const Options& options) const override {
+    const TraceRange range("nybble::matmul");
+    run_experts(gpu_, plan_for(problem, options), problem, options);
+  }
+
+  void sort_by_expert(const Routing& routing, const ExpertOrder& order,
+                      const Context& context) const override {
+    const CurrentDevice current(gpu_.index());
+    launch_sorting(gpu_, gpu_.queue(context), routing, order);
+  }
+  void combine_experts(MatrixView outputs, const ExpertOrder& order, MatrixView weights,
+                       MutableMatrixView y, const Context& context) const override {
+    const CurrentDevice current(gpu_.index());
+    launch_combining(gpu_.queue(context), outputs, order, weights, y);
+  }
+  void quantize_into(MatrixView from, const MutableScaledView& to, ScaleRule rule,
+                     const Context& context) const override {
+    const CurrentDevice current(gpu_.index());
+    launch_rounding(gpu_, gpu_.queue(context), from, to, rule);
+  }
+  void find_global_scale(MatrixView matrix, const Format& format, float* to,
+                         const Context& context) const override {
+    const CurrentDevice current(gpu_.index());
+    launch_global_scale(gpu_, gpu_.queue(context), matrix, format, to);
   }
 
  private:
-  [[noreturn]] static void refuse() {
-    fail(ErrorKind::unsupported, "on CUDA, only products of floats and packed weights are built");
-  }
-  static bool is_dense(const Problem& problem) {
-    return !problem.scaled_a && !problem.scaled_b && !problem.scaled_d && !problem.norm &&
-           problem.epilogue.activation != Activation::clamped_swiglu;
-  }
   [[nodiscard]] std::string path() const { return concat("sm_", gpu_.capabilities().architecture); }
-  [[nodiscard]] const Plan& plan_for(const Problem& problem, const Options& options) const {
-    if (!is_dense(problem)) refuse();
-    return remembered_choice(gpu_.capabilities(), job_of(problem, options));
+  [[nodiscard]] Plan plan_for(const ExpertProblem& problem, const Options& options) const {
+    return remembered_choice(gpu_.capabilities(), expert_job(problem, options));
+  }
+  [[nodiscard]] std::string name_of(const Plan& plan) const {
+    return concat("cuda/", path(), '/', plan.name());
   }
 
   Gpu gpu_;

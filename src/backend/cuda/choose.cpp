@@ -24,7 +24,8 @@ int invariant_cut(const Capabilities& gpu, const Job& job) {
                      .type = job.type,
                      .tokens = tokens,
                      .simple_output = true,
-                     .batch_invariant = true};
+                     .batch_invariant = true,
+                     .members = job.members};
     std::array<double, kCuts> times{};
     times.fill(kNever);
     const auto note = [&](const Plan& plan) {
@@ -53,6 +54,28 @@ Plan choose(const Capabilities& gpu, const Job& job) {
   };
   for_each_candidate(gpu, job, std::cref(consider));  // By reference, so that nothing is allocated.
   return best;
+}
+
+Plan remembered_choice(const Capabilities& gpu, const Job& job) {
+  struct Entry {
+    const Capabilities* gpu = nullptr;
+    Job job;
+    Plan plan;
+  };
+  struct Bucket {
+    std::array<Entry, 4> entries;
+    std::size_t oldest = 0;
+  };
+  thread_local std::array<Bucket, 31> buckets;
+  Bucket& bucket =
+      buckets[static_cast<std::size_t>(job.tokens + (3 * job.b.rows) + (5 * job.b.cols)) %
+              buckets.size()];
+  for (const Entry& entry : bucket.entries) {
+    if (entry.gpu == &gpu && entry.job == job) return entry.plan;
+  }
+  Entry& entry = bucket.entries[bucket.oldest++ % bucket.entries.size()];
+  entry = {&gpu, job, choose(gpu, job)};
+  return entry.plan;
 }
 
 }  // namespace nybble::cuda

@@ -11,6 +11,8 @@ namespace {
 constexpr double kClocksPerMicrosecond = 1800;
 constexpr double kMegabyte = 1e6;
 constexpr int kSchedulers = 4;
+/// The microseconds in which a block finds a group's item: three trips to L2. Not fitted.
+constexpr double kItemLookup = 1.2;
 
 /// Roughly the instructions with which a warp decodes a strip of a tile.
 double decode_instructions(const Scheme& scheme) {
@@ -62,7 +64,7 @@ const Costs& fitted_costs(Loop loop) {
   static constexpr Costs kMma = {1.21,  121,  6.8,   76.4, 1.09, 0.0271, 1.23,  416,  1190,
                                  0.298, 9.75, 0.899, 19.7, 1.62, 0.151,  1.23,  2.74, 0.0919,
                                  0.261, 1.1,  0.19,  1.23, 30.6, 15.1,   0.651, 1.2,  0.493};
-  return loop == Loop::tma ? kTma : kMma;
+  return loop == Loop::tma || loop == Loop::wgmma ? kTma : kMma;
 }
 
 double estimate_time(const Capabilities& gpu, const Job& job, const Plan& plan,
@@ -91,7 +93,8 @@ double estimate_time(const Capabilities& gpu, const Job& job, const Plan& plan,
                        kClocksPerMicrosecond;
 
   const double stages = load.items * tiling.depths.longest();
-  const double weights = static_cast<double>(job.b.rows) * static_cast<double>(job.b.stored_cols());
+  const double weights = static_cast<double>(job.b.rows) *
+                         static_cast<double>(job.b.stored_cols()) * std::max(job.members, 1);
   const double weight_bytes =
       (scheme.bits / 8.0) + (static_cast<double>(tiling.window_bytes) * rings / tiling.k_teams /
                              (kTile.rows * kTile.cols));
@@ -103,7 +106,7 @@ double estimate_time(const Capabilities& gpu, const Job& job, const Plan& plan,
        decoded * ((costs.multiply_power * products) + (costs.decode_power * decoding / 100))});
 
   const double start =
-      costs.launch + (load.starts_early ? 0 : costs.late_start) +
+      costs.launch + (plan.grouped ? kItemLookup : 0) + (load.starts_early ? 0 : costs.late_start) +
       (costs.crowding * (load.together - 1)) +
       ((costs.first_stage + (costs.ring * std::min(tiling.stages, tiling.depths.longest()))) *
        stage_bytes / kMegabyte);

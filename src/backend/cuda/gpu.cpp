@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cassert>
 #include <cstdlib>
 
 #include "backend/cuda/kernel_table.hpp"
@@ -80,12 +81,34 @@ Gpu::Gpu(int index) : index_(index) {
                    .multiprocessors = properties.multiProcessorCount,
                    .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin)};
   apply_forced_architecture(capabilities_, model_);
-  if (capabilities_.architecture == 90 && hardware == 90 && built_schemes(Loop::tma) != 0) {
-    capabilities_.loop = Loop::tma;
-  }
+  const bool hopper = capabilities_.architecture == 90 && hardware == 90;
+  if (hopper && built_schemes(Loop::tma) != 0) capabilities_.loop = Loop::tma;
+  capabilities_.has_wgmma_loop = hopper && built_schemes(Loop::wgmma) != 0;
   if (capabilities_.architecture >= 80) capabilities_.schemes = built_schemes(capabilities_.loop);
   if (capabilities_.loop == Loop::tma) count_clusters();
   if (properties.memoryPoolsSupported != 0) scratch_pool_ = create_scratch_pool(index);
+}
+
+std::shared_ptr<void> Gpu::borrow(std::size_t size, const Context& context) const {
+  require(scratch_pool_ != nullptr, "this call needs a workspace, as the ", model_,
+          " has no memory pools");
+  const CurrentDevice current(index_);
+  void* memory = nullptr;
+  check(cudaMallocFromPoolAsync(&memory, size, scratch_pool_, stream_of(context)),
+        "allocating a workspace");
+  return {memory, [index = index_, stream = stream_of(context)](void* block) {
+            release_on(index, [&] { cudaFreeAsync(block, stream); });
+          }};
+}
+
+Workspace Gpu::workspace(std::size_t size, const Options& options) const {
+  if (size == 0 || !options.workspace.empty()) {
+    assert(size <= options.workspace.size());
+    return {nullptr, options.workspace.data()};
+  }
+  std::shared_ptr<void> memory = borrow(size, options.context);
+  auto* data = static_cast<std::byte*>(memory.get());
+  return {std::move(memory), data};
 }
 
 // A cluster lies within one group of multiprocessors, and those differ in size from chip to chip.
@@ -111,11 +134,12 @@ void Gpu::count_clusters() {
 
 const void* Gpu::prepared_kernel(const Plan& plan, DType type) const {
   const int tokens = plan.tiling.tokens;
-  const void* kernel = kernel_for(plan.loop, plan.scheme, type, tokens);
+  const void* kernel = kernel_for(plan.loop, plan.scheme, type, tokens, plan.grouped);
   if (plan.loop == Loop::plain) return kernel;
-  const int variant = (plan.loop == Loop::tma ? 2 : 0) + (type == DType::f16 ? 1 : 0);
-  const std::uint32_t bit = static_cast<std::uint32_t>(tokens / 8) << (8 * variant);
-  std::atomic<std::uint32_t>& prepared = prepared_.at(plan.scheme);
+  const int variant =
+      (plan.grouped ? 4 : 0) + (plan.loop != Loop::mma ? 2 : 0) + (type == DType::f16 ? 1 : 0);
+  const std::uint64_t bit = static_cast<std::uint64_t>(tokens / 8) << (8 * variant);
+  std::atomic<std::uint64_t>& prepared = prepared_.at(plan.scheme);
   if ((prepared & bit) == 0) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                capabilities_.shared_bytes),

@@ -4,14 +4,20 @@
 
 #include <array>
 #include <atomic>
+#include <memory>
 #include <string>
 
 #include "backend/cuda/plan.hpp"
+#include "backend/cuda/queue.hpp"
 #include "nybble/matmul.hpp"
 
 namespace nybble::cuda {
 
-Job job_of(const Problem& problem, const Options& options);
+/// Memory for the length of a call: the caller's, or borrowed.
+struct Workspace {
+  std::shared_ptr<void> borrowed;
+  std::byte* data;
+};
 
 /// A GPU that is present: what it can do, and how to run a plan on it.
 class Gpu {
@@ -23,11 +29,26 @@ class Gpu {
   [[nodiscard]] const std::string& model() const { return model_; }
   [[nodiscard]] const Capabilities& capabilities() const { return capabilities_; }
 
+  // These need the device to be current.
+  [[nodiscard]] Queue queue(const Context& context) const {
+    return {stream_of(context), capabilities_.has_dependent_launch()};
+  }
+  [[nodiscard]] const void* prepared_kernel(const Plan& plan, DType type) const;
+
+  /// Goes back to a pool in the stream's order.
+  [[nodiscard]] std::shared_ptr<void> borrow(std::size_t size, const Context& context) const;
+  [[nodiscard]] Workspace workspace(std::size_t size, const Options& options) const;
+
+  // One product.
+  [[nodiscard]] Job job_of(const Problem& problem, const Options& options) const;
+  [[nodiscard]] Plan plan_for(const Problem& problem, const Options& options) const;
   [[nodiscard]] std::size_t workspace_size(const Problem& problem, const Options& options) const;
   void run(const Plan& plan, const Problem& problem, const Options& options) const;
+  void run(const Problem& problem, const Options& options) const {
+    run(plan_for(problem, options), problem, options);
+  }
 
  private:
-  [[nodiscard]] const void* prepared_kernel(const Plan& plan, DType type) const;
   void count_clusters();
 
   int index_;
@@ -35,7 +56,7 @@ class Gpu {
   Capabilities capabilities_;
   cudaMemPool_t scratch_pool_ = nullptr;  ///< For calls without a workspace.
   /// For each scheme, a bit for each kernel that has been allowed its shared memory.
-  mutable std::array<std::atomic<std::uint32_t>, kSchemes.size()> prepared_{};
+  mutable std::array<std::atomic<std::uint64_t>, kSchemes.size()> prepared_{};
 };
 
 }  // namespace nybble::cuda

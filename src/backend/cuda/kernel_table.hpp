@@ -14,24 +14,32 @@ namespace nybble::cuda {
 bool is_built(Loop loop, int scheme);
 
 /// The kernel for a scheme that is built, and a tile for which `has_kernel` holds.
-const void* kernel_for(Loop loop, int scheme, DType type, int tokens);
+const void* kernel_for(Loop loop, int scheme, DType type, int tokens, bool grouped);
 
-const void* plain_entry(int scheme);
+const void* plain_entry(int scheme, bool grouped);
 const void* staging_entry();
 const void* quantizing_entry();
 const void* reduction_entry();
+const void* packing_entry(bool table);
+const void* preparing_entry(bool table);
+const void* finishing_entry(bool table);
+const void* rounding_entry(bool table);
+const void* global_scale_entry();
+const void* tabulating_entry();
+const void* sorting_entry();
+const void* combining_entry();
 
 /// Defined by the loop's source, once for each scheme.
 template <Loop kLoop, int kScheme>
-const void* scheme_kernel(DType type, int tokens);
+const void* scheme_kernel(DType type, int tokens, bool grouped);
 
 /// Instantiates all of a scheme's kernels, and returns the one asked for.
-template <Loop kLoop, int kIndex, template <int, DType, int> class Entry,
+template <Loop kLoop, bool kGrouped, int kIndex, template <int, DType, int> class Entry,
           std::size_t kTileIndex = 0>
 const void* find_kernel(DType type, int tokens) {
   constexpr Scheme kScheme = kSchemes[kIndex].scheme;
   constexpr int kTokens = kTokenTiles[kTileIndex];
-  if constexpr (has_kernel(kLoop, kScheme, kTokens)) {
+  if constexpr (has_kernel(kLoop, kScheme, kTokens, kGrouped)) {
     if (tokens == kTokens) {
       // Weights reach fp8 by way of f16, whatever A was.
       constexpr DType kOther = kTokens == kFp8Tokens ? DType::f16 : DType::bf16;
@@ -40,7 +48,7 @@ const void* find_kernel(DType type, int tokens) {
     }
   }
   if constexpr (kTileIndex + 1 < kTokenTiles.size()) {
-    return find_kernel<kLoop, kIndex, Entry, kTileIndex + 1>(type, tokens);
+    return find_kernel<kLoop, kGrouped, kIndex, Entry, kTileIndex + 1>(type, tokens);
   }
   return nullptr;
 }

@@ -6,6 +6,8 @@
 #include <numeric>
 #include <optional>
 
+#include "backend/cuda/group_arguments.hpp"
+#include "backend/cuda/route.hpp"
 #include "support/fail.hpp"
 
 namespace nybble::cuda {
@@ -54,16 +56,17 @@ class Planner {
       for (const int k_teams : {1, 2, 3, 4, 6, 8, kMaxKTeams}) {
         const int warps = row_teams * k_teams * kernel_.team_warps();
         if (warps > most_warps || k_teams > layout_.tiles) break;
+        if (kernel_.loop == Loop::wgmma && k_teams > 1) break;
         // Every scheduler should have a warp, unless the matrix is too small for that.
         if (warps < 4 && row_teams < teams_ && k_teams < layout_.tiles && !job_.batch_invariant)
           continue;
         for (int splits = 1; splits <= kMaxSplits; splits *= 2) {
           const Plan plan = start(row_teams, k_teams, splits);
           if (splits > 1 && !may_split(plan.tiling)) break;
-          if (kernel_.loop == Loop::mma) {
-            mma_plans(plan);
-          } else {
+          if (kernel_.loop == Loop::tma) {
             tma_plans(plan);
+          } else {
+            copying_plans(plan);
           }
         }
       }
@@ -73,31 +76,37 @@ class Planner {
  private:
   /// A plan with all but its ring and its grid.
   [[nodiscard]] Plan start(int row_teams, int k_teams, int splits) const {
-    const bool tma = kernel_.loop == Loop::tma;
-    const int stage_tiles = tma ? k_teams : 1;
+    const bool swizzled = kernel_.loop != Loop::mma;
+    const int stage_tiles = kernel_.loop == Loop::tma ? k_teams : 1;
     const int panels = row_teams * kernel_.team_panels();
+    const int copies = std::max(job_.members, 1);
     Tiling tiling{.tokens = kernel_.tokens,
                   .row_teams = row_teams,
                   .k_teams = k_teams,
                   .splits = splits,
                   .k_team_of = Divisor(row_teams * kernel_.team_warps()),
                   .token_tiles = ceil_div(job_.tokens, kernel_.tokens),
-                  .row_tiles = Partition(teams_, ceil_div(teams_, row_teams)),
+                  .row_tiles = Partition(teams_ * copies, ceil_div(teams_, row_teams) * copies),
                   .depths = Partition(static_cast<int>(ceil_div(layout_.tiles, stage_tiles)),
                                       splits * k_teams / stage_tiles)};
     tiling.stage_tokens =
         kernel_.trims_stages() ? std::min(kernel_.tokens, job_.tokens) : kernel_.tokens;
-    tiling.codes_at = tiling.stage_tokens *
-                      (tma ? stage_tiles * kernel_.token_lines() * kLineBytes : kMmaTokenBytes);
+    tiling.codes_at =
+        tiling.stage_tokens *
+        (swizzled ? stage_tiles * kernel_.token_lines() * kLineBytes : kMmaTokenBytes);
     tiling.windows_at =
         tiling.codes_at + (panels * stage_tiles * static_cast<int>(layout_.tile_bytes));
     tiling.window_bytes = window_bytes(layout_, stage_tiles);
     constexpr int kSwizzlePeriod = 1024;
-    tiling.stage_bytes =
-        round_up(tiling.windows_at + (panels * tiling.window_bytes), tma ? kSwizzlePeriod : 16);
+    tiling.stage_bytes = round_up(tiling.windows_at + (panels * tiling.window_bytes),
+                                  swizzled ? kSwizzlePeriod : 16);
     if (gpu_.has_dependent_launch()) bridge_launches(tiling);
     const int warps = (row_teams * k_teams * kernel_.team_warps()) + kernel_.producer_warps();
-    return {.loop = kernel_.loop, .scheme = scheme_, .tiling = tiling, .threads = warps * kLanes};
+    return {.loop = kernel_.loop,
+            .scheme = scheme_,
+            .tiling = tiling,
+            .threads = warps * kLanes,
+            .grouped = kernel_.grouped};
   }
 
   /// Memory would idle for about 2 microseconds between two kernels. Fetching much more than it
@@ -118,6 +127,7 @@ class Planner {
   }
 
   [[nodiscard]] bool may_split(const Tiling& tiling) const {
+    if (job_.members != 0) return false;
     if (layout_.tiles < std::int64_t{tiling.splits} * tiling.k_teams) return false;
     // A split that is to hold for every M must need no workspace.
     if (job_.batch_invariant) return kernel_.loop == Loop::tma;
@@ -149,13 +159,17 @@ class Planner {
     visit_(plan);
   }
 
-  void mma_plans(Plan plan) const {
+  /// For the loops that use cp.async.
+  void copying_plans(Plan plan) const {
     Tiling& tiling = plan.tiling;
-    const int sums = sums_bytes(tiling.row_teams * kernel_.team_strips(), tiling.k_teams);
+    const int sums = kernel_.loop == Loop::mma
+                         ? sums_bytes(tiling.row_teams * kernel_.team_strips(), tiling.k_teams)
+                         : 0;
+    const int item = plan.grouped ? sizeof(GroupItem) : 0;
     for (const int stages : {2, 3, 4, kMaxMmaStages}) {
       tiling.stages = stages;
       plan.shared_bytes =
-          table_bytes() + std::max(tiling.k_teams * stages * tiling.stage_bytes, sums);
+          table_bytes() + std::max(tiling.k_teams * stages * tiling.stage_bytes, sums) + item;
       offer(plan);
     }
   }
@@ -207,15 +221,44 @@ class Planner {
   int teams_;  ///< That the rows make.
 };
 
+Loop loop_for(const Capabilities& gpu, const Job& job, const Scheme& scheme) {
+  if (job.members == 0) return gpu.loop;
+  // The wgmma loop has no low tiles, and nothing promises that the two instructions round alike.
+  const bool many = job.tokens > (scheme.is_general() ? 64 : 16);
+  return gpu.has_wgmma_loop && many && !job.batch_invariant ? Loop::wgmma : Loop::mma;
+}
+
 }  // namespace
 
+Job group_job(const MatrixSpec& b, DType type, std::int64_t tokens, std::int64_t most_tokens,
+              std::int64_t members, bool batch_invariant) {
+  // Beyond these limits the best plan no longer changes. Stages are cut to the job's tokens, and
+  // below eight that saves less than a busier member would lose.
+  const auto at_most = [](std::int64_t size, std::int64_t limit) {
+    return static_cast<int>(std::min(size, limit));
+  };
+  return {.b = {b.format, at_most(b.rows, 1 << 16), b.cols, RowFactor::none, b.permuted_cols},
+          .type = type,
+          .tokens = at_most(std::clamp<std::int64_t>(tokens, 8, 4096), most_tokens),
+          .batch_invariant = batch_invariant,
+          .members = at_most(members, 256)};
+}
+
+ItemShape Plan::item() const {
+  if (loop == Loop::plain) return {kPlainTokens, kStripRows};
+  return {tiling.stage_tokens, tiling.row_teams * kernel().team_strips() * kStripRows};
+}
+
 std::string Plan::name() const {
-  const std::string_view format = kSchemes.at(scheme).name;
-  if (loop == Loop::plain) return concat("plain/", format);
-  const char* wgmma_name = kernel().uses_fp8() ? "tma-fp8/" : "tma-wgmma/";
-  const char* tma_name = kernel().uses_wgmma() ? wgmma_name : "tma-mma/";
-  return concat(loop == Loop::mma ? "mma/" : tma_name, format, "/m", tiling.tokens, 'n',
-                tiling.row_teams * kernel().team_strips() * kStripRows, 'k', tiling.k_teams, 's',
+  const auto loop_name = [this] {
+    if (loop == Loop::plain) return "plain";
+    if (loop != Loop::tma) return loop == Loop::mma ? "mma" : "wgmma";
+    if (!kernel().uses_wgmma()) return "tma-mma";
+    return kernel().uses_fp8() ? "tma-fp8" : "tma-wgmma";
+  };
+  std::string start = concat(loop_name(), grouped ? "-grouped/" : "/", kSchemes.at(scheme).name);
+  if (loop == Loop::plain) return start;
+  return concat(start, "/m", tiling.tokens, 'n', item().rows, 'k', tiling.k_teams, 's',
                 tiling.splits, 'x', tiling.stages);
 }
 
@@ -227,10 +270,8 @@ int resident_blocks(const Capabilities& gpu, const Plan& plan) {
 }
 
 bool runs_on_tensor_cores(const Capabilities& gpu, const Job& job) {
-  // A few outputs are held to the error bound one by one, and over a few columns the roundings of
-  // 16-bit weights do not average out.
-  const bool tiny = job.b.rows < 256 && job.b.cols < 32;
-  return job.type != DType::f32 && !tiny && first_scheme(job.b.format, gpu.schemes).has_value();
+  return job.type != DType::f32 && !is_tiny(job.b.rows, job.b.cols) &&
+         first_scheme(job.b.format, gpu.schemes).has_value();
 }
 
 bool may_use_fp8(const Capabilities& gpu, const Job& job) {
@@ -254,12 +295,13 @@ void for_each_candidate(const Capabilities& gpu, const Job& job,
                         const std::function<void(const Plan&)>& visit) {
   if (!runs_on_tensor_cores(gpu, job)) return;
   const int scheme = first_scheme(job.b.format, gpu.schemes).value();
+  const Loop loop = loop_for(gpu, job, kSchemes[scheme].scheme);
   for (const int tokens : kTokenTiles) {
-    const KernelShape kernel{gpu.loop, tokens};
-    if (!has_kernel(gpu.loop, kSchemes[scheme].scheme, tokens)) continue;
+    const KernelShape kernel{loop, tokens, job.members != 0};
+    if (!has_kernel(loop, kSchemes[scheme].scheme, tokens, kernel.grouped)) continue;
     if (kernel.uses_fp8() && !may_use_fp8(gpu, job)) continue;
     // Nothing promises that the two instructions round alike.
-    if (job.batch_invariant && gpu.loop == Loop::tma && !kernel.uses_wgmma()) continue;
+    if (job.batch_invariant && loop == Loop::tma && !kernel.uses_wgmma()) continue;
     // Many low tiles would decode each weight too often.
     if (tokens >= 32 || 2 * tokens >= job.tokens) Planner(gpu, job, kernel, scheme, visit).run();
     if (tokens >= job.tokens) break;
@@ -274,7 +316,9 @@ Plan plain_plan(const Job& job) {
           .scheme = first_scheme(job.b.format, general).value(),
           .tiling = {.tokens = kPlainTokens, .token_tiles = ceil_div(job.tokens, kPlainTokens)},
           .blocks = static_cast<int>(ceil_div(job.b.rows, kStripRows)),
-          .threads = kPlainWarps * kLanes};
+          .threads = kPlainWarps * kLanes,
+          .shared_bytes = job.members != 0 ? static_cast<int>(sizeof(GroupItem)) : 0,
+          .grouped = job.members != 0};
 }
 
 }  // namespace nybble::cuda

@@ -21,9 +21,10 @@ struct Capabilities {
   int multiprocessors = 0;
   int shared_bytes = 0;       ///< The most that one block can have.
   std::uint32_t schemes = 0;  ///< Bit i is set if `loop`'s kernels for scheme i are built.
-  Loop loop = Loop::mma;
+  Loop loop = Loop::mma;      ///< For a single product.
   /// How many clusters of i blocks run at once, with a multiprocessor for each block.
   std::array<int, kMaxSplits + 1> clusters{};
+  bool has_wgmma_loop = false;
 
   [[nodiscard]] bool has_dependent_launch() const { return architecture >= 90; }
 };
@@ -36,9 +37,15 @@ struct Job {
   bool simple_output = false;  ///< A `direct` tiling can write it.
   bool batch_invariant = false;
   Precision precision = Precision::exact;
+  int members = 0;  ///< If not 0, this is a typical one of so many that share a launch.
 
   bool operator==(const Job&) const = default;
 };
+
+/// The job of a group's typical member, whose `b` has the longest K. No member has more than
+/// `most_tokens`. The plan is right for members of any size.
+Job group_job(const MatrixSpec& b, DType type, std::int64_t tokens, std::int64_t most_tokens,
+              std::int64_t members, bool batch_invariant);
 
 struct Plan {
   Loop loop = Loop::plain;
@@ -47,8 +54,10 @@ struct Plan {
   int blocks = 0;  ///< For each split.
   int threads = 0;
   int shared_bytes = 0;
+  bool grouped = false;
 
-  [[nodiscard]] KernelShape kernel() const { return {loop, tiling.tokens}; }
+  [[nodiscard]] KernelShape kernel() const { return {loop, tiling.tokens, grouped}; }
+  [[nodiscard]] ItemShape item() const;
   /// "mma/int4_g128/m8n32k8s1x3": a tile's tokens and rows, then k teams, splits and stages.
   [[nodiscard]] std::string name() const;
 };
@@ -73,5 +82,8 @@ void for_each_candidate(const Capabilities& gpu, const Job& job,
 Plan plain_plan(const Job& job);
 
 Plan choose(const Capabilities& gpu, const Job& job);
+
+/// Ranking all candidates takes longer than a launch, and a model repeats a few jobs.
+Plan remembered_choice(const Capabilities& gpu, const Job& job);
 
 }  // namespace nybble::cuda

@@ -59,4 +59,14 @@ class CurrentDevice {
   decltype(&cuCtxSetCurrent) restore_ = nullptr;
 };
 
+/// Frees something of a device's, from a destructor.
+template <class Free>
+void release_on(int index, Free free) noexcept {
+  try {
+    const CurrentDevice owner(index);
+    free();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down.
+  }
+}
+
 }  // namespace nybble::cuda

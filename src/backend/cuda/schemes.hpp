@@ -89,16 +89,20 @@ constexpr int scheme_index(std::string_view name) {
   return index;
 }
 
-/// The main loops: for any GPU, for any with tensor cores, and for Hopper.
-enum class Loop : std::uint8_t { plain, mma, tma };
+/// The main loops: for any GPU, for any with tensor cores, and for Hopper, where one takes single
+/// products and the other groups.
+enum class Loop : std::uint8_t { plain, mma, tma, wgmma };
 
 /// The heights of activation tile that kernels are compiled for. The last multiplies in fp8, where
 /// a lower one would leave no time to decode.
 inline constexpr int kFp8Tokens = 256;
 inline constexpr std::array<int, 6> kTokenTiles = {8, 16, 32, 64, 128, kFp8Tokens};
 
-/// Kernels are rationed, and the general schemes get fewer.
-constexpr bool has_kernel(Loop loop, const Scheme& scheme, int tokens) {
+/// Kernels are rationed, and groups and the general schemes get fewer.
+constexpr bool has_kernel(Loop loop, const Scheme& scheme, int tokens, bool grouped) {
+  if (loop == Loop::wgmma)
+    return tokens == 128 || (!scheme.is_general() && (tokens == 32 || tokens == 64));
+  if (grouped) return scheme.is_general() ? tokens == 32 : tokens == 16 || tokens == 64;
   if (loop == Loop::mma) return scheme.is_general() ? tokens == 8 || tokens == 32 : tokens <= 64;
   return scheme.is_general() ? tokens == 8 || tokens == 32 || tokens == 128 : true;
 }

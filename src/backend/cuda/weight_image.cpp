@@ -48,13 +48,11 @@ class RangeFinder {
     if (!std::isfinite(largest) || has_nonfinite_code(codes(row), spec_.format.code)) {
       return {1, std::numeric_limits<float>::quiet_NaN()};
     }
-    // A power of two costs no bits. But a row's only scale is better divided out: rounding it would
-    // shift the whole row one way. Not so beside a float offset, which must cancel exactly.
+    // A float offset must cancel exactly, so beside one the scale is not divided out.
     const Offset offset = spec_.format.offset;
     const bool divides =
         spec_.groups() == 1 && (offset == Offset::none || offset == Offset::zero_point);
-    const double unit = std::clamp(largest, 0x1p-126, 0x1p127);
-    const auto gain = static_cast<float>(divides ? 1 / unit : std::ldexp(1.0, -std::ilogb(unit)));
+    const float gain = gain_for(largest, divides);
     double factor = table_bound_ / gain;
     if (spec_.row_factor == RowFactor::multiplies) factor *= matrix_.planes().row_factors[row];
     if (spec_.row_factor == RowFactor::divides) factor /= matrix_.planes().row_factors[row];
@@ -77,8 +75,6 @@ class RangeFinder {
     return true;
   }
 
-  /// Groups of zeros are often given a scale of 1, far above the rest. They count only so far that
-  /// the gain cannot take their scale beyond f32.
   [[nodiscard]] double largest_scale(std::int64_t row) const {
     const double levels = 1 << spec_.format.bits;
     double largest = 0;
@@ -88,7 +84,7 @@ class RangeFinder {
       if (!std::isfinite(offset)) return offset;
       const double size = std::max(std::fabs(terms.scale), offset);
       if (size > largest)
-        largest = is_zero(row, group, terms) ? std::max(largest, size * 0x1p-60) : size;
+        largest = is_zero(row, group, terms) ? std::max(largest, size * kZeroGroupWeight) : size;
     }
     return largest;
   }

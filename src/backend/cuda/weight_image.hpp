@@ -2,6 +2,8 @@
 
 // A packed matrix on CUDA: the common layout, then what lets kernels hold weights in 16 bits.
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -19,6 +21,19 @@ struct RowRange {
   float gain;
   float factor;
 };
+
+/// The gain of a row whose largest scale is given. A power of two costs no bits. But a row's only
+/// scale is better divided out: rounding it would shift the whole row one way.
+constexpr float gain_for(double largest, bool divides) {
+  constexpr std::uint64_t kExponent = std::uint64_t{0x7FF} << 52;
+  const double unit = std::clamp(largest, 0x1p-126, 0x1p127);
+  const auto binade = std::bit_cast<double>(std::bit_cast<std::uint64_t>(unit) & kExponent);
+  return static_cast<float>(1 / (divides ? unit : binade));
+}
+
+/// Groups of zeros are often given a scale of 1, far above the rest. They count only this much: so
+/// far that the gain cannot take their scale beyond f32.
+inline constexpr double kZeroGroupWeight = 0x1p-60;
 
 struct ImageLayout {
   PackedLayout packed;

@@ -35,7 +35,7 @@ __global__ __launch_bounds__(kElementwiseThreads) void reduction_kernel(
       static_cast<int>((blockIdx.x * kElementwiseThreads / kLanes) + (threadIdx.x / kLanes));
   if (strip * kStripRows >= args.out.rows) return;
   const int octet = static_cast<int>(blockIdx.y);
-  const Writer writer(args.out);
+  const Writer writer = Writer::dense(args.out);
   float4 total[1];
   add_up(split_sums(args, strip, octet), args.tiling.splits, total);
   writer.write_units(writer.target(8 * octet, strip), total);

@@ -3,6 +3,7 @@
 // From f32 sums to D.
 
 #include <cstdint>
+#include <limits>
 #include <numbers>
 
 #include "backend/cuda/arguments.hpp"
@@ -41,11 +42,41 @@ NYBBLE_DEVICE float activate(Activation activation, float x) {
   return __fdividef(x, 1 + __expf(-gate));
 }
 
+/// A gated `Activation::silu` or `Activation::clamped_swiglu`, without a branch between them.
+class Swiglu {
+ public:
+  NYBBLE_DEVICE explicit Swiglu(const Epilogue& epilogue) {
+    if (epilogue.activation != Activation::clamped_swiglu) return;
+    limit_ = epilogue.limit;
+    slope_ = 1.702F;
+    offset_ = 1;
+  }
+
+  /// The two factors of the result. `fminf` would drop a NaN.
+  [[nodiscard]] NYBBLE_DEVICE float2 factors(float2 values) const {
+    const float gate = values.x > limit_ ? limit_ : values.x;
+    const float up = fabsf(values.y) > limit_ ? copysignf(limit_, values.y) : values.y;
+    return {__fdividef(gate, 1 + __expf(-slope_ * gate)), up + offset_};
+  }
+
+ private:
+  float limit_ = std::numeric_limits<float>::infinity();
+  float slope_ = 1;
+  float offset_ = 0;
+};
+
 /// Applies the epilogue, with the values that it reads from the device's memory.
 class Writer {
  public:
-  NYBBLE_DEVICE explicit Writer(const Output& out)
-      : out_(out), alpha_(out.epilogue.alpha), tokens_(static_cast<int>(out.d.rows)) {
+  /// The loops for one product do without `Swiglu`'s code. Their SiLU goes the long way, and the
+  /// finishing kernel clamps.
+  static NYBBLE_DEVICE Writer dense(const Output& out) { return Writer(out, false); }
+
+  NYBBLE_DEVICE explicit Writer(const Output& out, bool has_swiglu = true)
+      : out_(out),
+        has_swiglu_(has_swiglu),
+        alpha_(out.epilogue.alpha),
+        tokens_(static_cast<int>(out.d.rows)) {
     if (out.epilogue.device_alpha != nullptr) alpha_ *= *out.epilogue.device_alpha;
     if (out.device_rows != nullptr) tokens_ = max(min(tokens_, *out.device_rows), 0);
   }
@@ -62,7 +93,9 @@ class Writer {
       const float2 c = load_pair(epilogue.c.data, epilogue.c.dtype, token * epilogue.c.stride, row);
       values = {fmaf(epilogue.beta, c.x, values.x), fmaf(epilogue.beta, c.y, values.y)};
     }
-    if (epilogue.activation != Activation::none) {
+    if (has_swiglu_ && epilogue.activation == Activation::clamped_swiglu) {
+      values = Swiglu(epilogue).factors(values);
+    } else if (epilogue.activation != Activation::none) {
       values.x = activate(epilogue.activation, values.x);
       if (!epilogue.gated) values.y = activate(epilogue.activation, values.y);
     }
@@ -103,6 +136,7 @@ class Writer {
       for (int i = 0; i < kUnits; ++i) write_simple_unit(out_.d.dtype, to, 8 * i, units[i]);
       return;
     }
+    if (has_swiglu_ && out_.simple_gate) return write_gated_units(to, units);
     // The long way is compiled once: the units pass by it, as registers cannot be indexed.
 #pragma unroll 1
     for (int i = 0; i < 2 * kUnits; ++i) {
@@ -127,6 +161,29 @@ class Writer {
   }
 
  private:
+  template <int kUnits>
+  NYBBLE_DEVICE void write_gated_units(const Target& to, const float4 (&units)[kUnits]) const {
+    const Swiglu swiglu(out_.epilogue);
+    const MutableMatrixView d = out_.d;
+    auto* first = static_cast<std::uint16_t*>(d.data) + (to.token * d.stride) + (to.row / 2);
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i) {
+      const auto result = [&](float gate, float up) {
+        const float2 factors =
+            swiglu.factors({fmaf(gate, alpha_, to.bias.x), fmaf(up, alpha_, to.bias.y)});
+        return factors.x * factors.y;
+      };
+      const std::uint32_t both =
+          round_pair(d.dtype, {result(units[i].x, units[i].z), result(units[i].y, units[i].w)});
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        const int later = (8 * i) + odd;
+        if (later < to.tokens_left)
+          first[later * d.stride] = static_cast<std::uint16_t>(both >> (16 * odd));
+      }
+    }
+  }
+
   [[nodiscard]] NYBBLE_DEVICE std::int64_t pitch() const { return out_.d.stride >> 1; }
   [[nodiscard]] NYBBLE_DEVICE float2 biases(int row) const {
     const VectorView& bias = out_.epilogue.bias;
@@ -139,6 +196,7 @@ class Writer {
   }
 
   const Output& out_;
+  bool has_swiglu_;
   float alpha_;
   int tokens_;
 };
@@ -187,7 +245,8 @@ NYBBLE_DEVICE float4* split_sums(const Arguments& args, int strip, int octet) {
 
 /// Reads every cache line of the kernel's arguments. The first read of each takes as long as one
 /// from L2, and so is better done while the previous kernel is still running.
-NYBBLE_DEVICE void touch(const Arguments& args) {
+template <class Parameters>
+NYBBLE_DEVICE void touch(const Parameters& args) {
   constexpr int kLineWords = 16;
   unsigned sum = 0;
 #pragma unroll

@@ -1,4 +1,5 @@
-// The main loop for every GPU with tensor cores, on mma.sync and cp.async.
+// The main loop for every GPU with tensor cores, on mma.sync and cp.async: for one product, and for
+// the items of a group.
 //
 // A warp multiplies a panel or two by one tile of tokens, over its share of K. The warps that have
 // the same share form a ring: they copy the activations together, and wait for no other warp. With
@@ -7,6 +8,7 @@
 #include "backend/cuda/kernel_table.hpp"
 #include "backend/cuda/kernels/decoder.cuh"
 #include "backend/cuda/kernels/epilogue.cuh"
+#include "backend/cuda/kernels/items.cuh"
 #include "backend/cuda/kernels/mma_tile.cuh"
 
 namespace nybble::cuda {
@@ -14,6 +16,8 @@ namespace {
 
 template <Scheme kScheme, DType kType, KernelShape kShape>
 class Warp {
+  static constexpr bool kGrouped = kShape.grouped;
+  using Work = std::conditional_t<kGrouped, GroupItem, Arguments>;
   using Decoder = StripDecoder<kScheme, kType>;
   static constexpr int kPanels = kShape.team_panels();
   static constexpr int kStrips = kShape.warp_strips();
@@ -23,25 +27,26 @@ class Warp {
   using Sums = float[kStrips][kShape.tokens / 2];
 
  public:
-  NYBBLE_DEVICE Warp(const Arguments& args, std::byte* shared, int warp)
+  NYBBLE_DEVICE Warp(const Work& args, const Tiling& tiling, std::byte* shared, int warp)
       : args_(args),
-        tiling_(args.tiling),
+        tiling_(tiling),
         pair_table_(shared),
         rings_(shared + Decoder::kTableBytes),
         k_team_(tiling_.k_team_of.divide(warp)),
         row_team_(warp - (k_team_ * tiling_.row_teams)),
-        first_panel_(
-            ((static_cast<int>(blockIdx.x / tiling_.token_tiles) * tiling_.row_teams) + row_team_) *
-            kPanels),
-        first_token_(static_cast<int>(blockIdx.x % tiling_.token_tiles) * kShape.tokens),
+        first_panel_(((row_tile() * tiling_.row_teams) + row_team_) * kPanels),
+        first_token_(kGrouped ? 0
+                              : static_cast<int>(blockIdx.x % tiling_.token_tiles) * kShape.tokens),
         tokens_(tokens_from(first_token_)),
-        tiles_(tiling_.depths[(static_cast<int>(blockIdx.y) * tiling_.k_teams) + k_team_]) {}
+        tiles_(depths()[(static_cast<int>(blockIdx.y) * tiling_.k_teams) + k_team_]) {}
 
   NYBBLE_DEVICE void run() const {
-    prefetch();
-    touch(args_);
-    await_previous_kernel();
-    release_next_kernel();
+    if constexpr (!kGrouped) {
+      prefetch();
+      touch(args_);
+      await_previous_kernel();
+      release_next_kernel();
+    }
 
     Decoders decoders;
 #pragma unroll
@@ -56,8 +61,26 @@ class Warp {
   }
 
  private:
+  [[nodiscard]] NYBBLE_DEVICE int row_tile() const {
+    if constexpr (kGrouped) {
+      return args_.row_tile;
+    } else {
+      return static_cast<int>(blockIdx.x / tiling_.token_tiles);
+    }
+  }
   [[nodiscard]] NYBBLE_DEVICE int tokens_from(int first) const {
-    return min(kShape.tokens, args_.a.tokens - first);
+    if constexpr (kGrouped) {
+      return args_.tokens;
+    } else {
+      return min(kShape.tokens, args_.a.tokens - first);
+    }
+  }
+  [[nodiscard]] NYBBLE_DEVICE const Partition& depths() const {
+    if constexpr (kGrouped) {
+      return args_.depths;
+    } else {
+      return tiling_.depths;
+    }
   }
   /// Past the last panel, warps repeat it, and nobody reads their sums.
   [[nodiscard]] NYBBLE_DEVICE int panel(int index) const {
@@ -87,8 +110,9 @@ class Warp {
     }
   }
 
-  /// Copies this warp's part of a stage.
-  NYBBLE_DEVICE void fetch(std::uint32_t stage, int tile) const {
+  /// Copies this warp's part of the stage that is `position` bytes into a ring.
+  NYBBLE_DEVICE void fetch(std::byte* ring, int position, int tile) const {
+    const std::uint32_t stage = shared_address(ring) + position;
     constexpr int kWarpBytes = kLanes * 16;
     const int lane_at = lane_index() * 16;
 #pragma unroll
@@ -104,8 +128,16 @@ class Warp {
         copy_16_async(stage + windows_at() + (i * tiling_.window_bytes) + at, window + at);
       }
     }
+    if constexpr (kGrouped) {
+      copy_tokens(args_, tile, ring + position, row_team_, tiling_.row_teams,
+                  [](int token, int piece) { return (token * kMmaTokenBytes) + (piece * 16); });
+    } else {
+      fetch_tokens(stage, tile);
+    }
+  }
 
-    // Half a warp takes one token.
+  /// Half a warp takes one token.
+  NYBBLE_DEVICE void fetch_tokens(std::uint32_t stage, int tile) const {
     const Activations& a = args_.a;
     const int at = (tile * kTile.cols * 2) + (lane_index() % 16 * 16);
     const int bytes =
@@ -122,12 +154,11 @@ class Warp {
   NYBBLE_DEVICE void sync_ring() const { sync_threads(1 + k_team_, tiling_.row_teams * kLanes); }
 
   NYBBLE_DEVICE void multiply(Decoders& decoders, Sums& sums) const {
-    const std::byte* ring = rings_ + (k_team_ * tiling_.stages * tiling_.stage_bytes);
+    std::byte* ring = rings_ + (k_team_ * tiling_.stages * tiling_.stage_bytes);
     // A group of copies is committed for every tile, also past the last, to keep the count simple.
     int next_stage = 0;
     const auto fetch_next = [&](int index) {
-      if (index < tiles_.size)
-        fetch(shared_address(ring) + (next_stage * tiling_.stage_bytes), tiles_.begin + index);
+      if (index < tiles_.size) fetch(ring, next_stage * tiling_.stage_bytes, tiles_.begin + index);
       commit_copies();
       next_stage = next_stage + 1 < tiling_.stages ? next_stage + 1 : 0;
     };
@@ -157,7 +188,7 @@ class Warp {
                                });
     }
     // compute-sanitizer takes warps that passed unequal numbers of barriers for unordered.
-    if (tiles_.size < tiling_.depths.longest()) sync_ring();
+    if (tiles_.size < depths().longest()) sync_ring();
   }
 
   /// Adds up the k teams' sums, and writes them to D or, where K is split further, to the
@@ -176,26 +207,28 @@ class Warp {
     __syncthreads();
 
     constexpr int kAtOnce = kShape.units_at_once();
-    const Writer writer(args_.out);
+    const Writer writer(args_.out, kGrouped);
 #pragma unroll 1
     for (int unit = k_team_ * kAtOnce; unit < kUnits; unit += parts * kAtOnce) {
       const int strip = (first_panel_ * kTileStrips) + (unit / kOctets);
       const int octet = (first_token_ / 8) + (unit % kOctets);
       float4 totals[kAtOnce];
       add_up(units + (unit * parts * kLanes), parts, totals);
-      if (tiling_.splits == 1) {
+      if (kGrouped || tiling_.splits == 1) {
         writer.write_units(writer.target(8 * octet, strip), totals);
         continue;
       }
+      if constexpr (!kGrouped) {
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (strip * kStripRows >= args_.out.rows || 8 * (octet + i) >= args_.a.tokens) break;
-        split_sums(args_, strip, octet + i)[(blockIdx.y * kLanes) + lane_index()] = totals[i];
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (strip * kStripRows >= args_.out.rows || 8 * (octet + i) >= args_.a.tokens) break;
+          split_sums(args_, strip, octet + i)[(blockIdx.y * kLanes) + lane_index()] = totals[i];
+        }
       }
     }
   }
 
-  const Arguments& args_;
+  const Work& args_;
   const Tiling& tiling_;
   std::byte* pair_table_;
   std::byte* rings_;
@@ -211,9 +244,21 @@ template <int kIndex, DType kType, int kTokens>
 __global__ __launch_bounds__(
     KernelShape(Loop::mma, kTokens).resident_warps(kSchemes[kIndex].scheme) * kLanes,
     1) void mma_kernel(const __grid_constant__ Arguments args) {
+  constexpr KernelShape kShape{Loop::mma, kTokens};
   NYBBLE_DYNAMIC_SHARED(shared, 16);
-  Warp<kSchemes[kIndex].scheme, kType, KernelShape{Loop::mma, kTokens}>(args, shared, warp_index())
-      .run();
+  Warp<kSchemes[kIndex].scheme, kType, kShape>(args, args.tiling, shared, warp_index()).run();
+}
+
+template <int kIndex, DType kType, int kTokens>
+__global__ __launch_bounds__(
+    KernelShape(Loop::mma, kTokens, true).resident_warps(kSchemes[kIndex].scheme) * kLanes,
+    1) void grouped_mma_kernel(const __grid_constant__ GroupArguments group) {
+  NYBBLE_DYNAMIC_SHARED(shared, 16);
+  for_each_item(group, shared, [&](const GroupItem& item) {
+    Warp<kSchemes[kIndex].scheme, kType, KernelShape{Loop::mma, kTokens, true}>(
+        item, group.tiling, shared, warp_index())
+        .run();
+  });
 }
 
 template <int kIndex, DType kType, int kTokens>
@@ -221,13 +266,19 @@ struct Entry {
   static const void* address() { return entry_of(&mma_kernel<kIndex, kType, kTokens>); }
 };
 
+template <int kIndex, DType kType, int kTokens>
+struct GroupedEntry {
+  static const void* address() { return entry_of(&grouped_mma_kernel<kIndex, kType, kTokens>); }
+};
+
 constexpr int kCompiled = scheme_index(NYBBLE_SCHEME);
 
 }  // namespace
 
 template <>
-const void* scheme_kernel<Loop::mma, kCompiled>(DType type, int tokens) {
-  return find_kernel<Loop::mma, kCompiled, Entry>(type, tokens);
+const void* scheme_kernel<Loop::mma, kCompiled>(DType type, int tokens, bool grouped) {
+  return grouped ? find_kernel<Loop::mma, true, kCompiled, GroupedEntry>(type, tokens)
+                 : find_kernel<Loop::mma, false, kCompiled, Entry>(type, tokens);
 }
 
 }  // namespace nybble::cuda

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/kernel_table.hpp"
 #include "backend/cuda/kernels/epilogue.cuh"
+#include "backend/cuda/kernels/items.cuh"
 #include "backend/cuda/kernels/run.cuh"
 
 namespace nybble::cuda {
@@ -31,14 +32,57 @@ NYBBLE_DEVICE void prefetch_tile(const Weights& b, int strip, int tile) {
                 (lane_index() * 8));
 }
 
+/// A warp's view of a product whose A is f32, in whole tiles.
+struct StagedTokens {
+  static constexpr bool kGrouped = false;
+  const Arguments& args;
+
+  [[nodiscard]] static NYBBLE_DEVICE int strip() { return static_cast<int>(blockIdx.x); }
+  [[nodiscard]] NYBBLE_DEVICE std::int64_t pitch() const { return args.a.pitch; }
+  [[nodiscard]] NYBBLE_DEVICE const std::byte* data() const { return args.a.data; }
+  /// Where in a row a tile starts.
+  [[nodiscard]] static NYBBLE_DEVICE int first_col(int tile) { return tile * kTile.cols; }
+  NYBBLE_DEVICE void fetch(int /*tile*/) const {}
+};
+
+/// The same of a group's item. Nothing has staged its A, so the warp does that for each tile.
+struct GatheredTokens {
+  static constexpr bool kGrouped = true;
+  const GroupItem& args;
+  float (&staged)[kPlainTokens][kTile.cols];
+
+  [[nodiscard]] NYBBLE_DEVICE int strip() const { return args.row_tile; }
+  [[nodiscard]] NYBBLE_DEVICE std::int64_t pitch() const { return sizeof staged[0]; }
+  [[nodiscard]] NYBBLE_DEVICE const std::byte* data() const {
+    return reinterpret_cast<const std::byte*>(staged);
+  }
+  [[nodiscard]] static NYBBLE_DEVICE int first_col(int /*tile*/) { return 0; }
+  NYBBLE_DEVICE void fetch(int tile) const {
+    __syncwarp();
+#pragma unroll 1
+    for (int own = lane_index(); own < kTile.cols; own += kLanes) {
+      const int col = args.a.column((tile * kTile.cols) + own);
+      float values[kPlainTokens] = {};
+#pragma unroll
+      for (int token = 0; token < kPlainTokens; ++token) {
+        if (col >= 0 && token < args.tokens)
+          values[token] = load_element(args.token_rows[token], args.a.matrix.dtype, col);
+      }
+#pragma unroll
+      for (int token = 0; token < kPlainTokens; ++token) staged[token][own] = values[token];
+    }
+    __syncwarp();
+  }
+};
+
 /// Adds a lane's share of one tile of a strip to sums[token], for its two rows.
-template <Scheme kScheme>
-NYBBLE_DEVICE void multiply_tile(const Arguments& args, const float* values, int strip, int tile,
+template <Scheme kScheme, class Tokens>
+NYBBLE_DEVICE void multiply_tile(const Tokens& a, const float* values, int strip, int tile,
                                  float2 gain, const std::byte* activations, int tokens,
                                  float2 (&sums)[kPlainTokens]) {
   constexpr FragmentMap kMap = kScheme.map();
   constexpr int kTileBytes = kMap.tile_bytes();
-  const Weights& b = args.b;
+  const Weights& b = a.args.b;
   const std::int64_t panel = strip / kTileStrips;
   const std::byte* codes = b.codes + (((panel * b.tiles) + tile) * kTileBytes);
   const Window window{b.records + (panel * b.panel_record_bytes) + b.window_at(tile), tile};
@@ -68,12 +112,12 @@ NYBBLE_DEVICE void multiply_tile(const Arguments& args, const float* values, int
       });
       const std::byte* x =
           activations +
-          (sizeof(float) * ((tile * kTile.cols) + (step * kStepCols) + (lane_index() % 4 * 2)));
+          (sizeof(float) * (Tokens::first_col(tile) + (step * kStepCols) + (lane_index() % 4 * 2)));
 #pragma unroll
       for (int token = 0; token < kPlainTokens; ++token) {
         if (token >= tokens) break;
-        const auto low = read<float2>(x + (token * args.a.pitch));
-        const auto high = read<float2>(x + (token * args.a.pitch) + (8 * sizeof(float)));
+        const auto low = read<float2>(x + (token * a.pitch()));
+        const auto high = read<float2>(x + (token * a.pitch()) + (8 * sizeof(float)));
         float2& sum = sums[token];
         sum.x = fmaf(w[5], high.y, fmaf(w[4], high.x, fmaf(w[1], low.y, fmaf(w[0], low.x, sum.x))));
         sum.y = fmaf(w[7], high.y, fmaf(w[6], high.x, fmaf(w[3], low.y, fmaf(w[2], low.x, sum.y))));
@@ -83,33 +127,32 @@ NYBBLE_DEVICE void multiply_tile(const Arguments& args, const float* values, int
 }
 
 /// A block takes one strip and a few tokens at a time, and its warps split K.
-template <int kIndex>
-__global__ __launch_bounds__(kPlainWarps* kLanes) void plain_kernel(
-    const __grid_constant__ Arguments args) {
+template <int kIndex, class Tokens>
+NYBBLE_DEVICE void multiply_strip(const Tokens& a) {
   constexpr Scheme kScheme = kSchemes[kIndex].scheme;
   constexpr int kPairs = kStripRows / 2;
   __shared__ float values[1 << kScheme.bits];
   __shared__ float2 partials[kPlainWarps][kPlainTokens][kPairs];
-  release_next_kernel();
-  await_previous_kernel();
+  const auto& args = a.args;
   if (thread_index() < (1 << kScheme.bits))
     values[thread_index()] = value_of<kScheme>(args.b, thread_index());
 
-  const int strip = static_cast<int>(blockIdx.x);
+  const int strip = a.strip();
   const int warp = warp_index();
   const PairRange range(args.b, lane_row(strip * kStripRows));
-  const Writer writer(args.out);
+  const Writer writer(args.out, Tokens::kGrouped);
   for (int first = static_cast<int>(blockIdx.y) * kPlainTokens; first < writer.tokens();
        first += static_cast<int>(gridDim.y) * kPlainTokens) {
     __syncthreads();
-    const std::byte* activations = args.a.data + (first * args.a.pitch);
+    const std::byte* activations = a.data() + (first * a.pitch());
     float2 sums[kPlainTokens] = {};
     for (int tile = warp; tile < args.b.tiles; tile += kPlainWarps) {
       // A warp has too few loads in flight to hide memory's latency by itself.
       constexpr int kAhead = 3;
       for (int i = tile == warp ? 1 : kAhead; i <= kAhead; ++i)
         prefetch_tile<kScheme>(args.b, strip, tile + (i * kPlainWarps));
-      multiply_tile<kScheme>(args, values, strip, tile, range.gain, activations,
+      a.fetch(tile);
+      multiply_tile<kScheme>(a, values, strip, tile, range.gain, activations,
                              writer.tokens() - first, sums);
     }
 #pragma unroll
@@ -133,18 +176,37 @@ __global__ __launch_bounds__(kPlainWarps* kLanes) void plain_kernel(
   }
 }
 
+template <int kIndex>
+__global__ __launch_bounds__(kPlainWarps* kLanes) void plain_kernel(
+    const __grid_constant__ Arguments args) {
+  release_next_kernel();
+  await_previous_kernel();
+  multiply_strip<kIndex>(StagedTokens{args});
+}
+
+template <int kIndex>
+__global__ __launch_bounds__(kPlainWarps* kLanes, kPlainGroupBlocks) void grouped_plain_kernel(
+    const __grid_constant__ GroupArguments group) {
+  NYBBLE_DYNAMIC_SHARED(shared, 16);
+  __shared__ __align__(8) float staged[kPlainWarps][kPlainTokens][kTile.cols];
+  for_each_item(group, shared, [&](const GroupItem& item) {
+    multiply_strip<kIndex>(GatheredTokens{item, staged[warp_index()]});
+  });
+}
+
 template <std::size_t kIndex = 0>
-const void* find_plain_kernel(std::size_t scheme) {
+const void* find_plain_kernel(std::size_t scheme, bool grouped) {
   constexpr Scheme kScheme = kSchemes[kIndex].scheme;
   if constexpr (kScheme.is_general()) {
-    if (scheme == kIndex) return entry_of(&plain_kernel<kIndex>);
+    if (scheme == kIndex)
+      return grouped ? entry_of(&grouped_plain_kernel<kIndex>) : entry_of(&plain_kernel<kIndex>);
   }
-  if constexpr (kIndex + 1 < kSchemes.size()) return find_plain_kernel<kIndex + 1>(scheme);
+  if constexpr (kIndex + 1 < kSchemes.size()) return find_plain_kernel<kIndex + 1>(scheme, grouped);
   return nullptr;
 }
 
 }  // namespace
 
-const void* plain_entry(int scheme) { return find_plain_kernel(scheme); }
+const void* plain_entry(int scheme, bool grouped) { return find_plain_kernel(scheme, grouped); }
 
 }  // namespace nybble::cuda

@@ -13,49 +13,10 @@
 #include "backend/cuda/kernels/exchange.cuh"
 #include "backend/cuda/kernels/mma_tile.cuh"
 #include "backend/cuda/kernels/tma_ring.cuh"
+#include "backend/cuda/kernels/wgmma_tile.cuh"
 
 namespace nybble::cuda {
 namespace {
-
-/// Queues a strip's wgmmas for one tile in batches, decoding each while the one before it runs.
-/// `on_earlier_done` is called once all wgmmas of earlier tiles have finished.
-template <DType kType, class Decoder, int kSums, class Callback>
-NYBBLE_DEVICE void multiply_with_wgmma(Decoder& decoder, const std::byte* codes, int strip,
-                                       std::uint64_t activations, float (&sums)[kSums],
-                                       Callback on_earlier_done) {
-  constexpr KernelShape kShape{Loop::tma, 2 * kSums};
-  constexpr int kBatch = kShape.tokens == 32 ? 2 : 4;  // In steps.
-  constexpr int kSteps = kShape.uses_fp8() ? 2 : 1;  // Of one wgmma, which reads 32 bytes a token.
-  // With 128 tokens there are registers for one batch only; other teams fill the gap.
-  constexpr int kPending = kShape.tokens == 128 ? 0 : 1;
-  const typename Decoder::Codes runs[] = {{codes, strip, 0}, {codes, strip, 1}};
-  unrolled<kTileSteps / kBatch>([&](auto batch) {
-    constexpr int kFirst = decltype(batch)::value * kBatch;
-    const auto& run = runs[kFirst / kRunSteps];
-    Fragment weights[kBatch / kSteps];
-    unrolled<kBatch / kSteps>([&](auto i) {
-      constexpr int kStep = kFirst + (decltype(i)::value * kSteps);
-      weights[i] = decoder.template fragment<kStep>(run);
-      if constexpr (kSteps == 2)
-        weights[i] = narrow_to_fp8(weights[i], decoder.template fragment<kStep + 1>(run));
-    });
-    wgmma_begin();
-#pragma unroll
-    for (int i = 0; i < kBatch / kSteps; ++i) {
-      const int byte = ((kFirst / kSteps) + i) * 32;
-      const int at = (byte / kLineBytes * kShape.tokens * kLineBytes) + (byte % kLineBytes);
-      if constexpr (kSteps == 2) {
-        wgmma_fp8(sums, weights[i], activations + (at / 16));
-      } else {
-        wgmma<kType>(sums, weights[i], activations + (at / 16));
-      }
-    }
-    wgmma_commit();
-    if constexpr (kFirst == 0 && kPending == 0) on_earlier_done();
-    wgmma_await<kPending>();
-    if constexpr (kFirst == 0 && kPending != 0) on_earlier_done();
-  });
-}
 
 /// A consumer warp.
 template <Scheme kScheme, DType kType, KernelShape kShape>
@@ -199,7 +160,7 @@ class Consumer {
 
   NYBBLE_DEVICE void write_directly(const Item& item, const Decoders& decoders,
                                     const Sums& sums) const {
-    const Writer writer(args_.out);
+    const Writer writer = Writer::dense(args_.out);
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
       const Writer::Target target = writer.target(item.first_token(), strip_of(item, i));
@@ -228,7 +189,7 @@ class Consumer {
       for (int i = 0; i < kStrips; ++i)
         exchange.send(k_team_, strip_ + i, sums[i], Decoder::kSumScale, decoders[i].factors());
     }
-    exchange.receive_and_write(Writer(args_.out), warp_, warps());
+    exchange.receive_and_write(Writer::dense(args_.out), warp_, warps());
   }
 
   const Arguments& args_;
@@ -291,8 +252,8 @@ constexpr int kCompiled = scheme_index(NYBBLE_SCHEME);
 }  // namespace
 
 template <>
-const void* scheme_kernel<Loop::tma, kCompiled>(DType type, int tokens) {
-  return find_kernel<Loop::tma, kCompiled, Entry>(type, tokens);
+const void* scheme_kernel<Loop::tma, kCompiled>(DType type, int tokens, bool /*grouped*/) {
+  return find_kernel<Loop::tma, false, kCompiled, Entry>(type, tokens);
 }
 
 }  // namespace nybble::cuda

@@ -1,0 +1,20 @@
+#pragma once
+
+// The three stages of an expert layer. Each is one launch, whose grid depends on no routing.
+
+#include "backend/cuda/gpu.hpp"
+#include "nybble/experts.hpp"
+
+namespace nybble::cuda {
+
+void launch_sorting(const Gpu& gpu, const Queue& queue, const Routing& routing,
+                    const ExpertOrder& order);
+
+Job expert_job(const ExpertProblem& problem, const Options& options);
+void run_experts(const Gpu& gpu, const Plan& plan, const ExpertProblem& problem,
+                 const Options& options);
+
+void launch_combining(const Queue& queue, MatrixView outputs, const ExpertOrder& order,
+                      MatrixView weights, MutableMatrixView y);
+
+}  // namespace nybble::cuda

@@ -1,0 +1,305 @@
+// A group becomes a table of tasks in the workspace, which a kernel fills: from its parameters for
+// problems that the host holds, or from the device's memory.
+
+#include "backend/cuda/groups.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "backend/cuda/kernel_table.hpp"
+#include "backend/cuda/task_launch.hpp"
+#include "backend/problem.hpp"
+
+namespace nybble::cuda {
+namespace {
+
+constexpr std::int64_t kMostItems = std::numeric_limits<int>::max();
+
+/// Where the parts of a group's workspace start. The tasks come first.
+struct TableLayout {
+  std::int64_t items;
+  std::int64_t plain_items;
+  std::int64_t scratch;
+
+  explicit TableLayout(std::int64_t count)
+      : items(count * std::int64_t{sizeof(Task)}),
+        plain_items(items + (count * std::int64_t{sizeof(int)})),
+        scratch(round_up(plain_items + (count * std::int64_t{sizeof(int)}), Buffer::kAlignment)) {}
+};
+
+/// The launches of one group, once its members are known to share a pattern and a route.
+class GroupLaunch {
+ public:
+  /// `typical` is the job of an average member, with the longest K.
+  GroupLaunch(const Gpu& gpu, const Options& options, const Pattern& pattern, const Route& route,
+              const Job& typical, int count, std::int64_t scratch_bytes)
+      : gpu_(gpu),
+        queue_(gpu.queue(options.context)),
+        job_(typical),
+        plan_(remembered_choice(gpu.capabilities(), typical)),
+        layout_(count),
+        workspace_(gpu.workspace(layout_.scratch + scratch_bytes, options)),
+        table_{.pattern = pattern,
+               .route = route,
+               .item = plan_.item(),
+               .count = count,
+               .tasks = array_at<Task>(workspace_.data, 0),
+               .items = array_at<int>(workspace_.data, layout_.items)} {}
+
+  [[nodiscard]] std::byte* scratch() const { return workspace_.data + layout_.scratch; }
+  [[nodiscard]] ItemShape item() const { return table_.item; }
+
+  /// Gives tiny members to the plain kernel, if tensor cores would round their weights.
+  void allow_for_tiny_members() {
+    const Format& format = table_.pattern.b.format;
+    if (plan_.loop != Loop::plain &&
+        !decodes_exactly(format, format.group == 0 || format.group > kTinyCols))
+      table_.plain_items = array_at<int>(workspace_.data, layout_.plain_items);
+  }
+
+  void tabulate(const Upload& upload, int first, int count) const {
+    Tabulating part = table_;
+    part.count = count;
+    part.tasks += first;
+    part.items += first;
+    if (part.plain_items != nullptr) part.plain_items += first;
+    launch_tabulating(part, upload);
+  }
+
+  void tabulate(const DeviceGroup& group, const Member& common, std::int64_t scratch_stride) const {
+    Tabulating all = table_;
+    all.device_members = group.members;
+    all.max_m = static_cast<int>(group.max_m);
+    all.max_n = static_cast<int>(group.max_n);
+    all.max_k = static_cast<int>(group.max_k);
+    all.scratch_stride = scratch_stride;
+    launch_tabulating(all, {{common}});
+  }
+
+  void run(const Extent& largest, std::int64_t most_items) const {
+    const Route& route = table_.route;
+    const Tasks tasks{{}, table_.tasks, table_.count};
+    launch_before_loop(gpu_, queue_, route, tasks, largest);
+    GroupArguments args{};
+    args.tasks = table_.tasks;
+    args.items = table_.items;
+    args.members = table_.count;
+    launch_grouped_loop(gpu_, queue_, plan_, route.type, args, most_items);
+    if (table_.plain_items != nullptr) {
+      args.items = table_.plain_items;
+      launch_grouped_loop(gpu_, queue_, plain_plan(job_), route.type, args, kMostItems);
+    }
+    launch_after_loop(gpu_, queue_, table_.pattern, route, tasks, largest);
+  }
+
+ private:
+  void launch_tabulating(const Tabulating& args, const Upload& upload) const {
+    queue_.launch(tabulating_entry(),
+                  {ceil_div(args.count, kLanes), 1, kLanes, kLanes * sizeof(Task)}, args, upload);
+  }
+
+  const Gpu& gpu_;
+  Queue queue_;
+  Job job_;
+  Plan plan_;
+  TableLayout layout_;
+  Workspace workspace_;
+  Tabulating table_;
+};
+
+/// The tma loop loads a tile's first stages while it writes the one before. That pays for launches
+/// of its own once a product fills the GPU for some tens of microseconds.
+bool is_quicker_alone(const Gpu& gpu, const Problem& problem) {
+  constexpr double kProducts = 0x1p34;
+  return gpu.capabilities().loop == Loop::tma && problem.m() >= 128 &&
+         static_cast<double>(problem.m() * problem.n()) * static_cast<double>(problem.k()) >=
+             kProducts;
+}
+
+/// The problems of a span that have the pattern of its first.
+class Batch {
+ public:
+  Batch(const Gpu& gpu, std::span<const Problem> problems, const Options& options)
+      : gpu_(gpu), problems_(problems), options_(options), pattern_(Pattern::of(problems[0])) {
+    for_each([&](const Problem& problem) {
+      largest_.n = std::max(largest_.n, problem.n());
+      largest_.k = std::max(largest_.k, spec_of_b(problem).stored_cols());
+    });
+    route_ = choose_route(gpu.capabilities(), pattern_, {pattern_.b.format, largest_.n, largest_.k},
+                          options.precision);
+  }
+
+  /// Which problems go alone depends on M, so there is room for each either way.
+  [[nodiscard]] std::size_t workspace_size() const {
+    std::size_t alone = 0;
+    std::int64_t count = 0;
+    std::int64_t scratch = 0;
+    for_each([&](const Problem& problem) {
+      alone = std::max(alone, gpu_.workspace_size(problem, options_));
+      ++count;
+      scratch += scratch_of(problem);
+    });
+    if (count == 1 || !may_share()) return alone;
+    return std::max<std::size_t>(alone, TableLayout(count).scratch + scratch);
+  }
+
+  void run() const {
+    int count = 0;
+    for_each([&](const Problem& problem) { count += shares(problem) ? 1 : 0; });
+    for_each([&](const Problem& problem) {
+      if (problem.m() != 0 && (count < 2 || !shares(problem))) gpu_.run(problem, options_);
+    });
+    if (count >= 2) run_together(count);
+  }
+
+ private:
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (const Problem& problem : problems_) {
+      if (Pattern::of(problem) == pattern_) visit(problem);
+    }
+  }
+  template <class Visit>
+  void for_each_sharing(Visit visit) const {
+    for_each([&](const Problem& problem) {
+      if (shares(problem)) visit(problem);
+    });
+  }
+
+  /// With `batch_invariant`, a problem has the bits that it has alone.
+  [[nodiscard]] bool may_share() const { return !pattern_.normalized && !options_.batch_invariant; }
+  [[nodiscard]] bool shares(const Problem& problem) const {
+    return may_share() && problem.m() != 0 && !is_quicker_alone(gpu_, problem);
+  }
+  [[nodiscard]] std::int64_t scratch_of(const Problem& problem) const {
+    return TaskScratch(route_, problem.m(), ImageLayout(spec_of_b(problem))).size;
+  }
+
+  void run_together(int count) const {
+    Extent largest = largest_;
+    Extent total;
+    std::int64_t scratch_bytes = 0;
+    bool has_tiny = false;
+    for_each_sharing([&](const Problem& problem) {
+      largest.m = std::max(largest.m, problem.m());
+      total.m += problem.m();
+      total.n += problem.n();
+      scratch_bytes += scratch_of(problem);
+      has_tiny |= is_tiny(problem.n(), problem.k());
+    });
+    const Job typical =
+        group_job({pattern_.b.format, ceil_div(total.n, count), largest.k}, route_.type,
+                  ceil_div(total.m, count), largest.m, count, options_.batch_invariant);
+    GroupLaunch launch(gpu_, options_, pattern_, route_, typical, count, scratch_bytes);
+    if (has_tiny) launch.allow_for_tiny_members();
+
+    Upload upload{};
+    int done = 0;
+    std::int64_t items = 0;
+    std::byte* scratch = launch.scratch();
+    for_each_sharing([&](const Problem& problem) {
+      const int index = done++ % Upload::kCapacity;
+      upload.members[index] = full_member_of(problem);
+      upload.members[index].scratch = scratch;
+      scratch += scratch_of(problem);
+      items += launch.item().count(problem.m(), problem.n());
+      if (index + 1 == Upload::kCapacity || done == count)
+        launch.tabulate(upload, done - index - 1, index + 1);
+    });
+    launch.run(largest, items);
+  }
+
+  const Gpu& gpu_;
+  std::span<const Problem> problems_;
+  const Options& options_;
+  Pattern pattern_;
+  Extent largest_;  ///< Without M.
+  Route route_;
+};
+
+template <class Visit>
+void for_each_batch(const Gpu& gpu, std::span<const Problem> problems, const Options& options,
+                    Visit visit) {
+  for (std::size_t i = 0; i < problems.size(); ++i) {
+    if (std::ranges::find(problems.first(i), Pattern::of(problems[i]), &Pattern::of) ==
+        problems.first(i).end())
+      visit(Batch(gpu, problems.subspan(i), options));
+  }
+}
+
+/// Each member of a `DeviceGroup` has room for the largest sizes.
+struct Bounds {
+  Pattern pattern;
+  MatrixSpec b;
+  Route route;
+  std::int64_t scratch_stride = 0;
+
+  Bounds(const Gpu& gpu, const DeviceGroup& group, const Options& options)
+      : pattern(Pattern::of(group.pattern)),
+        b{pattern.b.format, group.max_n, group.max_k},
+        route(choose_route(gpu.capabilities(), pattern, b, options.precision)) {
+    if (!route.packs && !route.prepares && !route.rounds) return;
+    const auto side = static_cast<double>(group.max_m + group.max_n + group.max_k);
+    require(side * side * static_cast<double>(group.count) < 0x1p60,
+            "the group's largest M, N and K are ", group.max_m, ", ", group.max_n, " and ",
+            group.max_k,
+            "; with block-scaled operands, expected sizes for which a workspace can exist");
+    scratch_stride = TaskScratch(route, group.max_m, ImageLayout(b)).size;
+  }
+};
+
+}  // namespace
+
+std::size_t group_workspace_size(const Gpu& gpu, std::span<const Problem> problems,
+                                 const Options& options) {
+  if (problems.size() == 1) return gpu.workspace_size(problems[0], options);
+  std::size_t size = 0;
+  for_each_batch(gpu, problems, options,
+                 [&](const Batch& batch) { size = std::max(size, batch.workspace_size()); });
+  return size;
+}
+
+void run_group(const Gpu& gpu, std::span<const Problem> problems, const Options& options) {
+  if (problems.size() == 1) return gpu.run(problems[0], options);
+  const CurrentDevice current(gpu.index());
+  for_each_batch(gpu, problems, options, [](const Batch& batch) { batch.run(); });
+}
+
+std::size_t group_workspace_size(const Gpu& gpu, const DeviceGroup& group, const Options& options) {
+  return TableLayout(group.count).scratch +
+         (group.count * Bounds(gpu, group, options).scratch_stride);
+}
+
+void run_group(const Gpu& gpu, const DeviceGroup& group, const Options& options) {
+  const CurrentDevice current(gpu.index());
+  const Bounds bounds(gpu, group, options);
+  const Job typical = group_job(bounds.b, bounds.route.type, group.max_m, group.max_m, group.count,
+                                options.batch_invariant);
+  GroupLaunch launch(gpu, options, bounds.pattern, bounds.route, typical,
+                     static_cast<int>(group.count), group.count * bounds.scratch_stride);
+  launch.allow_for_tiny_members();
+  Member common = full_member_of(group.pattern);
+  common.scratch = launch.scratch();
+  launch.tabulate(group, common, bounds.scratch_stride);
+  launch.run({group.max_m, group.max_n, group.max_k},
+             group.count * std::min(launch.item().count(group.max_m, group.max_n), kMostItems));
+}
+
+void launch_grouped_loop(const Gpu& gpu, const Queue& queue, const Plan& plan, DType type,
+                         GroupArguments args, std::int64_t items) {
+  // The GPU deals blocks to whichever multiprocessor is free, which evens out items of unlike K.
+  // But a block that finds no item costs about a microsecond, so beyond some waves blocks loop.
+  constexpr std::int64_t kWaves = 8;
+  const Capabilities& limits = gpu.capabilities();
+  const int resident = plan.loop == Loop::plain ? kPlainGroupBlocks : resident_blocks(limits, plan);
+  args.most_items = static_cast<int>(std::min(items, kMostItems));
+  args.item = plan.item();
+  args.tiling = plan.tiling;
+  args.item_at = plan.shared_bytes - static_cast<int>(sizeof(GroupItem));
+  queue.launch(gpu.prepared_kernel(plan, type),
+               {std::min(items, kWaves * resident * limits.multiprocessors), 1, plan.threads,
+                plan.shared_bytes},
+               args);
+}
+
+}  // namespace nybble::cuda
