@@ -196,6 +196,12 @@ def test_tracers_see_the_product(trace):
     assert torch.equal(trace(layer, first)(second), layer(second))
 
 
+def test_vmap_and_the_meta_device_see_it_too():
+    layer, x = Linear(matrix()), torch.randn(3, 2, K)
+    assert error(torch.vmap(layer)(x), layer(x)) <= 1e-6
+    assert layer.to("meta")(x.to("meta")).shape == (3, 2, N)
+
+
 def through_torch_save(thing, **options):
     file = io.BytesIO()
     torch.save(thing, file)

@@ -330,6 +330,7 @@ def test_bad_arguments_are_named(tmp_path, llama):
         (quantized, {"format": "nf4"}, "is quantized already"),
         (quantized, {"dtype": torch.float64}, "dtype is torch.float64"),
         (floats, {"format": "nf4", "keep_float": ["proj"]}, "no linear layer that nybble can take"),
+        (quantized, {"device_map": "auto"}, "device_map is 'auto'; expected device in its place"),
         (tmp_path / "absent", {}, "absent"),
     ]:
         with pytest.raises(nybble.Error, match=message):

@@ -18,6 +18,14 @@ from ._weight import Options, Precision, check_arithmetic
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+#: With these, transformers would allocate the dense weights, or mean other files than we read.
+_REFUSED_ARGUMENTS = {
+    "device_map": "device",
+    "tp_plan": "device",
+    "quantization_config": "format",
+    "subfolder": "the weights' own path",
+    "variant": "the weights' own path",
+}
 
 
 def quantize_(
@@ -81,6 +89,9 @@ def from_pretrained(
     """
     from . import _transformers  # Only this function needs that package.
 
+    for name, instead in _REFUSED_ARGUMENTS.items():
+        if kwargs.get(name):
+            raise Error(f"{name} is {kwargs[name]!r}; expected {instead} in its place")
     check_arithmetic(precision, activations)
     device = torch.empty(0, device=device).device
     nybble.packed_size(nybble.random_matrix("int4", (1, 1)), device)  # Fails before a download.

@@ -21,6 +21,8 @@ def is_unobserved(x: Tensor) -> bool:
     return not (
         torch.compiler.is_compiling()
         or type(x) is not Tensor
+        or x.is_meta
+        or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._get_tracing_state()
     )
