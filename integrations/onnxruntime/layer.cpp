@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <functional>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -110,6 +113,26 @@ std::vector<float> widened_bias(const void* data, DType dtype, std::int64_t size
   return bias;
 }
 
+/// A model for the CPU stores its scales as f32, but they often come from bf16 weights. If no
+/// value changes, this points them to a bf16 copy in `storage`, so that decoding reads less.
+void narrow_scales(NamedTensors& constants, std::vector<std::uint16_t>& storage) {
+  TensorView& scales = constants.at("scales");
+  const auto zeros = constants.find("zero_points");
+  const bool zeros_share_type = zeros != constants.end() && zeros->second.type == scales.type;
+  if (scales.type != ElementType::f32 || zeros_share_type) return;
+
+  const std::int64_t size =
+      std::reduce(scales.shape.begin(), scales.shape.end(), std::int64_t{1}, std::multiplies());
+  const std::span values(static_cast<const float*>(scales.data), size);
+  const auto bits = [](float value) { return std::bit_cast<std::uint32_t>(value); };
+  if (std::ranges::any_of(values, [&](float value) { return (bits(value) & 0xFFFFU) != 0; }))
+    return;
+  storage.resize(size);
+  std::ranges::transform(values, storage.begin(), [&](float value) { return bits(value) >> 16; });
+  scales.data = storage.data();
+  scales.type = ElementType::bf16;
+}
+
 /// The runtime folds this Add into its own MatMulNBits, but not into a node that we take.
 void fold_following_bias(Runtime ort, Layer& layer) {
   const OrtNode* add = only_consumer(ort, layer.nodes[0]);
@@ -141,10 +164,13 @@ Layer read_layer(Runtime ort, const OrtNode* product, const Context& context) {
   const bool fast = !level.empty() && level.mapped() == kInt8AccuracyLevel;
 
   // The operator's schema gives A, the scales, the bias and the output one type.
+  const DType dtype = parse_dtype(name_of(constants.at("scales").type));
+  std::vector<std::uint16_t> narrowed;
+  narrow_scales(constants, narrowed);
   Layer layer{.nodes = {product},
               .weights = from_tensors("matmul_nbits", constants, attributes, context),
               .bias = {},
-              .dtype = parse_dtype(name_of(constants.at("scales").type)),
+              .dtype = dtype,
               .precision = fast ? Precision::fast : Precision::exact};
   if (const int bits = layer.weights.format().bits; bits != 2 && bits != 4 && bits != 8) {
     decline("'bits' is " + std::to_string(bits) + "; the operator has layouts for 2, 4 and 8");

@@ -104,7 +104,8 @@ def test_the_pages_python(folder):
     assert result.returncode == 0, result.stderr
     assert nybble.onnxruntime.PROVIDER in result.stdout
     assert "The capital of France is Paris" in result.stdout
-    assert re.search(r"M=1 N=49152 K=576: cpu/\w+/few_rows/int8", result.stderr)
+    # With the f32 scales that the file has, the name would be int4-g32-f32.
+    assert re.search(r"int4-g32 M=1 N=49152 K=576: cpu/\w+/few_rows/int8", result.stderr)
 
 
 @measured

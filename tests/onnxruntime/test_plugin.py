@@ -85,6 +85,16 @@ def test_only_accuracy_level_4_is_fast(level):
     assert error(y, w.product(x)) < (0.01 if level == 4 else 1e-5)
 
 
+@pytest.mark.parametrize("zeros", ["packed_zeros", "float_zeros"])
+def test_narrowing_the_scales_changes_no_bit(zeros):
+    w, x = random_weight(40, 64, parts=[zeros]), gaussian(3, 64)
+    scales = w.tensors["scales"] = w.tensors["scales"].astype(bfloat16).astype(np.float32)
+    for last in scales[-1, -1], 0.1:  # With the second, bf16 no longer holds them all.
+        scales[-1, -1] = last
+        b = nybble.pack(nybble.from_tensors("matmul_nbits", **w.tensors, **w.attributes))
+        assert np.array_equal(run(session(one_product(w)), x), nybble.matmul(x, b))
+
+
 def test_no_rows():
     assert run(session(one_product(random_weight(8, 32))), gaussian(2, 0, 32)).shape == (2, 0, 8)
 
