@@ -59,7 +59,7 @@ def worth_quantizing(model: Module, keep_float: Iterable[str]) -> Iterator[tuple
     """Linear layers and experts, but for the output layer, routers and tied weights."""
     kept = [keep_float] if isinstance(keep_float, str) else list(keep_float)
     users = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     for name, module in model.named_modules():
         weights = [getattr(module, weight) for weight in weight_names(module)]
         if not weights or module is head or any(part in name for part in kept):

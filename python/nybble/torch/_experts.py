@@ -67,7 +67,7 @@ class Experts(torch.nn.Module):
             self.expert_map = torch.tensor(expert_map, dtype=torch.int32, device=device)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         # As a buffer, DistributedDataParallel would give every rank the first one's map.
         if self.expert_map is not None and not self.down_proj.packed.is_meta:
             self.expert_map = self.expert_map.to(self.down_proj.device)

@@ -69,12 +69,12 @@ class Projection(torch.nn.Linear):
         self.out_features = len(range(*fused.rows[name]))
 
     @property
-    def weight(self) -> WeightFacts:  # type: ignore[override]
+    def weight(self) -> WeightFacts:
         shape = torch.Size((self.out_features, self.in_features))
         return WeightFacts(shape, self.fused.weight.dtype, self.fused.weight.device)
 
     @property
-    def bias(self) -> Tensor | None:  # type: ignore[override]
+    def bias(self) -> Tensor | None:
         whole = self.fused.bias
         return None if whole is None else whole[slice(*self.fused.rows[self.name])]
 

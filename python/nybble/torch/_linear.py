@@ -23,7 +23,7 @@ class Linear(torch.nn.Linear):
         activations: A format, such as "nvfp4", to which the input is always rounded.
     """
 
-    weight: PackedWeight  # type: ignore[assignment]
+    weight: PackedWeight
 
     def __init__(self, q: QuantizedMatrix, bias: Any = None, **options: Unpack[Options]) -> None:
         # It is a torch.nn.Linear for the sake of libraries that look for those, such as PEFT.
@@ -34,5 +34,5 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: Tensor, norm: RmsNorm | None = None) -> Tensor:
         """`norm` is applied to the input first, in the same call."""
-        weight: PackedWeight = self._modules["weight"]  # type: ignore[assignment]  # Saves 1 us.
+        weight: PackedWeight = self._modules["weight"]  # A microsecond sooner than self.weight.
         return weight.multiply(input, self.bias, norm=norm)

@@ -13,7 +13,7 @@ import nybble
 from ._activations import activate
 
 _spec = cache(nybble.MatrixSpec)
-_library = torch.library.Library("nybble", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("nybble", "FRAGMENT")
 
 
 def is_unobserved(x: Tensor) -> bool:
@@ -115,8 +115,8 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 # `custom_op` would check the result for aliasing in each call, which a decoding step notices.
-_library.define(torch.library.infer_schema(linear, mutates_args=(), op_name="linear"))  # type: ignore[no-untyped-call]
-_library.impl("linear", linear, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_library.define(torch.library.infer_schema(linear, mutates_args=(), op_name="linear"))
+_library.impl("linear", linear, "CompositeExplicitAutograd")
 torch.library.register_fake("nybble::linear", _fake_linear, lib=_library)
 torch.library.register_autograd(
     "nybble::linear", _linear_backward, setup_context=_save_for_backward, lib=_library

@@ -239,7 +239,7 @@ def progress_bar(total: int) -> Any:
     return transformers.logging.tqdm(total=total, desc="Packing weights")
 
 
-class _Quantizer(HfQuantizer):  # type: ignore[misc]
+class _Quantizer(HfQuantizer):
     """Tells transformers that adapters train and `generate` compiles, but saving is not for it."""
 
     is_trainable = True

@@ -167,7 +167,7 @@ class PackedWeight(torch.nn.Module):
         like = fn(torch.zeros(1, dtype=self.dtype, device=self.device))
         if like.device == self.device:
             if like.is_cpu and like.is_shared():
-                self.packed.share_memory_()  # type: ignore[no-untyped-call]
+                self.packed.share_memory_()
         elif self.packed.is_meta or like.is_meta:
             self._allocate(self.specs, like.device)
             self.packed.zero_()  # After `to_empty`, a permutation must still be within bounds.
@@ -184,7 +184,7 @@ class PackedWeight(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         matrices, like = state["packed"]
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         self._allocate(self.specs, like.device)
         if matrices:
             self._hold(matrices, like.device)

@@ -68,14 +68,14 @@ class _Sharded(torch.nn.Module):
         """For an input that every rank uses."""
         if not needs_gradient(x):
             return x
-        shared: Tensor = _SumBackward.apply(x, self.group)  # type: ignore[no-untyped-call]
+        shared: Tensor = _SumBackward.apply(x, self.group)
         return shared
 
     def _sum(self, part: Tensor) -> Tensor:
         """In float32, so that the error does not grow with the ranks. It may overwrite `part`."""
         total = part.float()
         if needs_gradient(total):
-            total = _SumForward.apply(total, self.group)  # type: ignore[no-untyped-call]
+            total = _SumForward.apply(total, self.group)
         else:
             dist.all_reduce(total, group=self.group)
         return total
