@@ -3,6 +3,9 @@ project(nybble VERSION 0.1.0 DESCRIPTION "Low-bit matrix multiplication" LANGUAG
 
 set(NYBBLE_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
 set_property(CACHE NYBBLE_CUDA PROPERTY STRINGS AUTO ON OFF)
+set(NYBBLE_XE AUTO CACHE STRING "Build the Intel Xe back end: AUTO, ON or OFF")
+set_property(CACHE NYBBLE_XE PROPERTY STRINGS AUTO ON OFF)
+set(NYBBLE_XE_ARCHS "" CACHE STRING "Build only these of xe_lpg, xe_hpg, xe_hpc and xe2")
 option(NYBBLE_FPA_INTB_GEMM "Build the tuned GPU kernels for float activations" ON)
 option(NYBBLE_FORCE_GENERIC "Use no vector instructions in CPU kernels" OFF)
 option(NYBBLE_BUILD_CLI "Build the nybble command" ${PROJECT_IS_TOP_LEVEL})
@@ -32,6 +35,7 @@ add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-We
 
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
+include(cmake/xe.cmake)
 add_subdirectory(src)
 
 if(NYBBLE_BUILD_CLI)

@@ -15,7 +15,8 @@ add_executable(nybble_cli
   timing/cpu_rig.cpp
   timing/device_matrix.cpp
   timing/measure.cpp
-  timing/operands.cpp)
+  timing/operands.cpp
+  timing/xe_rig.cpp)
 set_target_properties(nybble_cli PROPERTIES OUTPUT_NAME nybble)
 target_include_directories(nybble_cli PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(nybble_cli PRIVATE

@@ -1,6 +1,7 @@
 #include <iostream>
 
 #include "commands.hpp"
+#include "nybble/error.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -28,12 +29,23 @@ std::vector<Record> typical_choices(Device device) {
   return choices;
 }
 
+/// Why there is no Xe device, or nothing if there is one.
+Value xe_absence() {
+  try {
+    device_info({DeviceKind::xe});
+    return {};
+  } catch (const Error& error) {
+    return std::string(error.what());
+  }
+}
+
 }  // namespace
 
 std::string describe_device(Device device) {
   const DeviceInfo info = device_info(device);
+  const char* unit = device.kind == DeviceKind::xe ? " compute units" : " multiprocessors";
   const std::string cores = device == Device{} ? std::to_string(num_threads()) + " threads"
-                                               : std::to_string(info.cores) + " multiprocessors";
+                                               : std::to_string(info.cores) + unit;
   return device.name() + " (" + info.model + ", " + info.path + ", " + cores + ")";
 }
 
@@ -44,6 +56,9 @@ bool run_info(const Arguments& arguments) {
                           {"cpu_paths", build.cpu_paths},
                           {"cuda_architectures", build.cuda_architectures},
                           {"tuned_gpu_kernels", build.tuned_gpu_kernels},
+                          {"xe_architectures", build.xe_architectures},
+                          {"xe_precompiled", build.xe_precompiled},
+                          {"no_xe_device", xe_absence()},
                           {"best_device", best_device().name()}};
   const Table choice_table({{"a", "  A", Style::number, 6},
                             {"b", "B", Style::text, 9},
@@ -57,6 +72,9 @@ bool run_info(const Arguments& arguments) {
     print_labelled("CPU paths", text_of(summary, "cpu_paths"));
     print_labelled("CUDA code", text_of(summary, "cuda_architectures"));
     print_labelled("tuned CUDA", text_of(summary, "tuned_gpu_kernels"));
+    print_labelled("Xe code", text_of(summary, "xe_architectures"));
+    print_labelled("precompiled", text_of(summary, "xe_precompiled"));
+    if (has_value(summary, "no_xe_device")) print_labelled("Xe", text_of(summary, "no_xe_device"));
     print_labelled("best device", text_of(summary, "best_device"));
   }
 

@@ -13,7 +13,7 @@ cmake -S . -B build-arm -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
   -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
   -DFETCHCONTENT_SOURCE_DIR_GTEST=/usr/src/googletest \
-  -DNYBBLE_CUDA=OFF -DNYBBLE_BUILD_CLI=OFF -DNYBBLE_WERROR=ON > /dev/null
+  -DNYBBLE_CUDA=OFF -DNYBBLE_XE=OFF -DNYBBLE_BUILD_CLI=OFF -DNYBBLE_WERROR=ON > /dev/null
 cmake --build build-arm -j "$jobs" --target cpu_test
 
 x86="$native/bin/cpu_test"

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs what this machine lacks for the named jobs: build, cuda, test, emulation, lint, python, ci.
+# Installs what this machine lacks for the named jobs: build, cuda, xe, test, emulation, lint,
+# python, ci.
 # System packages come from apt. What the system has too old, or not at all, comes from PyPI and
 # goes into .venv, which the Makefile puts on the PATH. With nothing lacking it uses neither the
 # network nor root.
@@ -91,6 +92,8 @@ set_up_cuda() {
   ln -sfn lib .venv/cuda/lib64
   ln -sf libcudart.so.13 .venv/cuda/lib/libcudart.so
 }
+
+set_up_xe() { has_header CL/cl_ext.h || apt_install opencl-c-headers; }
 
 set_up_lint() {
   local packages=()

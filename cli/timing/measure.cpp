@@ -39,11 +39,11 @@ Value quotient(std::optional<double> dividend, std::optional<double> divisor) {
   return dividend && divisor ? Value(*dividend / *divisor) : Value();
 }
 
-std::unique_ptr<Rig> make_rig([[maybe_unused]] Device device) {
+std::unique_ptr<Rig> make_rig(Device device) {
 #ifdef NYBBLE_CLI_HAS_CUDA
   if (device.kind == DeviceKind::cuda) return make_cuda_rig(device);
 #endif
-  return make_cpu_rig();
+  return device.kind == DeviceKind::xe ? make_xe_rig(device) : make_cpu_rig();
 }
 
 }  // namespace

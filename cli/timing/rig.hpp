@@ -56,5 +56,6 @@ class Rig {
 
 std::unique_ptr<Rig> make_cpu_rig();
 std::unique_ptr<Rig> make_cuda_rig(Device device);
+std::unique_ptr<Rig> make_xe_rig(Device device);
 
 }  // namespace nybble::cli

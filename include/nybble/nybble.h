@@ -2,7 +2,7 @@
  *
  * A function that can fail returns a status, and on failure leaves its outputs as they were.
  * Handles are immutable, may be shared between threads, and do not depend on each other. A context
- * or an options pointer may be null for the defaults. Devices are named "cpu", "cuda", "cuda:1". */
+ * or an options pointer may be null for the defaults. Devices are named "cpu", "cuda:1", "xe". */
 
 #pragma once
 
@@ -48,7 +48,7 @@ typedef struct nybble_thread_pool {
 } nybble_thread_pool;
 
 typedef struct nybble_context {
-  void* stream;                   /* A cudaStream_t. Null is the default stream. */
+  void* stream;                   /* A cudaStream_t or cl_command_queue, or null. */
   const nybble_thread_pool* pool; /* Null uses nybble's own threads. */
 } nybble_context;
 
@@ -72,6 +72,8 @@ NYBBLE_API nybble_status nybble_devices(nybble_device_info* devices, size_t capa
 typedef struct nybble_buffer nybble_buffer;
 
 NYBBLE_API nybble_status nybble_allocate(const char* device, size_t size, nybble_buffer** result);
+/* Shares a cl_mem. Its data is then an address that stands for it in calls on an Xe device. */
+NYBBLE_API nybble_status nybble_share_opencl_buffer(void* memory, nybble_buffer** result);
 NYBBLE_API void* nybble_buffer_data(const nybble_buffer* buffer);
 NYBBLE_API void nybble_buffer_free(nybble_buffer* buffer);
 

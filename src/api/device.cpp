@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 #include "api/backends.hpp"
+#include "backend/xe/xe.hpp"
 #include "build_config.hpp"
 #include "support/fail.hpp"
 #include "support/os.hpp"
@@ -13,6 +15,8 @@ namespace nybble {
 namespace {
 
 constexpr std::array<std::string_view, 3> kKindNames = {"cpu", "cuda", "xe"};
+constexpr std::string_view kNoXe =
+    "this build has no Xe back end; build with the OpenCL headers and NYBBLE_XE=ON";
 
 }  // namespace
 
@@ -39,7 +43,10 @@ const Backend& backend_for(Device device) {
     if constexpr (kBuiltWithCuda) return cuda::backend(device.index);
     reason = "this build has no CUDA back end; build with a CUDA toolkit and NYBBLE_CUDA=ON";
   }
-  if (device.kind == DeviceKind::xe) reason = "nybble has no back end for Intel GPUs";
+  if (device.kind == DeviceKind::xe) {
+    if constexpr (kBuiltWithXe) return xe::backend(device.index);
+    reason = kNoXe;
+  }
   fail(ErrorKind::no_device, "no device ", device.name(), ": ", reason);
 }
 
@@ -50,22 +57,31 @@ std::vector<Device> devices() {
   if constexpr (kBuiltWithCuda) {
     for (int i = 0; i < cuda::device_count(); ++i) present.push_back({DeviceKind::cuda, i});
   }
+  if constexpr (kBuiltWithXe) {
+    for (const int index : xe::usable_devices()) present.push_back({DeviceKind::xe, index});
+  }
   return present;
 }
 
 Device best_device() {
-  const std::vector<Device> present = devices();
-  return present.size() > 1 ? present[1] : present[0];
+  if constexpr (kBuiltWithCuda) {
+    if (cuda::device_count() != 0) return {DeviceKind::cuda};
+  }
+  return {};
 }
 
 BuildInfo build_info() {
-  return {kVersion,
-          cpu::built_paths(),
-          {kCudaArchitectures.begin(), kCudaArchitectures.end()},
-          kBuiltWithTunedGpuKernels,
-          {},
-          {},
-          false};
+  BuildInfo info;
+  info.version = kVersion;
+  info.cpu_paths = cpu::built_paths();
+  info.cuda_architectures = {kCudaArchitectures.begin(), kCudaArchitectures.end()};
+  info.tuned_gpu_kernels = kBuiltWithTunedGpuKernels;
+  if constexpr (kBuiltWithXe) {
+    info.xe_architectures = xe::built_architectures();
+    info.xe_precompiled = xe::precompiled_architectures();
+    info.tuned_xe_kernels = xe::has_tuned_kernels();
+  }
+  return info;
 }
 
 // Host memory needs no kernels, so it is to be had even when the CPU's path is forced wrongly.
@@ -74,8 +90,13 @@ Buffer::Buffer(Device device, std::size_t size, const Context& context)
                                  : backend_for(device).allocate_for(size, context)),
       size_(size) {}
 
-Buffer Buffer::of_opencl(void* /*memory*/) {
-  fail(ErrorKind::no_device, "nybble has no back end for Intel GPUs");
+Buffer Buffer::of_opencl([[maybe_unused]] void* memory) {
+  if constexpr (kBuiltWithXe) {
+    Buffer buffer;
+    std::tie(buffer.memory_, buffer.size_) = xe::share_buffer(memory);
+    return buffer;
+  }
+  fail(ErrorKind::no_device, kNoXe);
 }
 
 void copy(Device device, void* to, const void* from, std::size_t size, const Context& context) {

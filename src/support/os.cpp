@@ -7,6 +7,7 @@
 #ifdef _WIN32
 #include <windows.h>
 #else
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -119,6 +120,18 @@ void flush_to_disk(const std::filesystem::path& path) {
     fail(ErrorKind::bad_file, path.string(), ": cannot be written: ", last_error().message());
   }
 }
+
+#ifdef _WIN32
+void* load_opencl() { return LoadLibraryExW(L"OpenCL.dll", nullptr, LOAD_LIBRARY_SEARCH_SYSTEM32); }
+
+void* find_function(void* library, const char* name) {
+  return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(library), name));
+}
+#else
+void* load_opencl() { return dlopen("libOpenCL.so.1", RTLD_NOW | RTLD_LOCAL); }
+
+void* find_function(void* library, const char* name) { return dlsym(library, name); }
+#endif
 
 bool is_forked_child() { return forked; }
 

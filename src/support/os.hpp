@@ -26,6 +26,11 @@ void release_pages(std::span<const std::uint8_t> mapped);
 /// Returns once a file's contents would survive a loss of power.
 void flush_to_disk(const std::filesystem::path& path);
 
+/// The system's OpenCL loader, which then stays loaded, or null if there is none.
+void* load_opencl();
+/// A function of a loaded library, or null.
+void* find_function(void* library, const char* name);
+
 /// True in a process that was forked after the library was loaded.
 bool is_forked_child();
 

@@ -69,6 +69,10 @@ NYBBLE_API nybble_status nybble_allocate(const char* device, size_t size, nybble
   return create(result, [&] { return Buffer(to_device(device), size); });
 }
 
+NYBBLE_API nybble_status nybble_share_opencl_buffer(void* memory, nybble_buffer** result) {
+  return create(result, [&] { return Buffer::of_opencl(memory); });
+}
+
 NYBBLE_API void* nybble_buffer_data(const nybble_buffer* buffer) {
   return buffer != nullptr ? buffer->value.data() : nullptr;
 }
