@@ -87,17 +87,22 @@ const ArrayType& array_type(nb::handle type) {
   return known[type.inc_ref().ptr()] = described;
 }
 
+/// DLPack's `kDLExtDev`. It stands for Xe, as no other library can use our OpenCL context's memory.
+constexpr std::int32_t kOwnDevice = 12;
+
 std::optional<Device> device_of(nb::dlpack::device device) {
   switch (device.device_type) {
     case nb::device::cpu::value:
     case nb::device::cuda_host::value: return Device{};
     case nb::device::cuda::value:
     case nb::device::cuda_managed::value: return Device{DeviceKind::cuda, device.device_id};
+    case kOwnDevice: return Device{DeviceKind::xe, device.device_id};
     default: return std::nullopt;
   }
 }
 
 nb::dlpack::device dlpack_device(Device device) {
+  if (device.kind == DeviceKind::xe) return {kOwnDevice, device.index};
   return {device == Device{} ? nb::device::cpu::value : nb::device::cuda::value, device.index};
 }
 

@@ -37,7 +37,7 @@ nb::list describe_devices() {
 nb::tuple describe_build() {
   const BuildInfo info = build_info();
   return nb::make_tuple(info.version, info.cpu_paths, info.cuda_architectures,
-                        info.tuned_gpu_kernels);
+                        info.tuned_gpu_kernels, info.xe_architectures);
 }
 
 void set_threads(nb::handle count) {

@@ -30,7 +30,7 @@ from ._experts import (
     sort_by_expert,
     view_experts,
 )
-from ._machine import BuildInfo, Device, build_info, devices
+from ._machine import BuildInfo, Device, build_info, copy_to, devices
 from ._matmul import (
     GROUP_MEMBER,
     Product,
@@ -84,6 +84,7 @@ __all__ = [
     "build_info",
     "combine_experts",
     "concatenate",
+    "copy_to",
     "devices",
     "expert_matmul",
     "expert_stride",

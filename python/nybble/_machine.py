@@ -1,6 +1,6 @@
 """What this machine and this build hold."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import _core
 
@@ -20,11 +20,17 @@ class BuildInfo(NamedTuple):
     cpu_paths: list[str]
     cuda_architectures: list[str]  #: Empty in a build without CUDA.
     tuned_gpu_kernels: bool
+    xe_architectures: list[str]  #: Empty in a build without Xe.
 
 
 def devices() -> list[Device]:
     """The devices that are present, the CPU first."""
     return [Device(*fields) for fields in _core.devices()]
+
+
+def copy_to(array: Any, device: object) -> Any:
+    """A contiguous copy: a NumPy array on the CPU, and elsewhere one that speaks DLPack."""
+    return _core.copy_to(array, str(device))
 
 
 def build_info() -> BuildInfo:

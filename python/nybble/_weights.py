@@ -113,7 +113,7 @@ def view_packed(spec: MatrixSpec, memory: Any) -> PackedMatrix:
 
 
 def pack(q: QuantizedMatrix, device: object = None, *, out: Any = None) -> PackedMatrix:
-    """Lays the weights out for a device: "cpu", "cuda", "cuda:1" or a torch.device.
+    """Lays the weights out for a device: "cpu", "cuda", "cuda:1", "xe" or a torch.device.
 
     `out` is memory of the caller's to pack into: a contiguous array of `packed_size` bytes or
     more, aligned to 64. The device is by default that of `out`, or else the CPU.
