@@ -6,6 +6,8 @@
 #   make test-gpu            run the GPU tests, and fail if there is no GPU
 #   make test-emulated       run the CPU tests under QEMU, as old x86-64 and as Arm
 #   make test-cuda-emulated  run the CUDA kernels on the CPU
+#   make test-xe             run the Intel GPU kernels on the CPU, and check their machine code
+#   make bench-xe            verify and time them on an Intel GPU
 #   make test-oracles        test with the formats' libraries, torch and ONNX Runtime; installs 6 GB
 #   make lint                check format and style;  make format  mends the former
 #
@@ -25,7 +27,7 @@ JOBS ?= $(shell awk -v cpus=$$(nproc) '/MemAvailable/ { n = int($$2 / 1500000); 
 
 folder = $(if $(filter release,$(PRESET)),build,build-$(PRESET))
 nybble = $(folder)/bin/nybble
-toolkit = $(if $(filter ON,$(CUDA)),cuda)
+toolkit = $(if $(filter ON,$(CUDA)),cuda) $(if $(wildcard /etc/OpenCL/vendors/intel*.icd),xe)
 ctest = ctest --test-dir $(folder) --output-on-failure --no-tests=error
 
 # $(call configure,tests ON or OFF,Python package ON or OFF)
@@ -33,7 +35,8 @@ configure = cmake --preset $(PRESET) --log-level=WARNING -DNYBBLE_CUDA=$(CUDA) \
             -DNYBBLE_BUILD_TESTS=$(1) -DNYBBLE_BUILD_PYTHON=$(2) \
             $(if $(filter ON,$(2)),-DPython_EXECUTABLE="$$(command -v python3)") $(OPTIONS) > /dev/null
 
-.PHONY: build demo test test-gpu test-emulated test-cuda-emulated test-oracles build-tests lint format clean
+.PHONY: build demo test test-gpu test-emulated test-cuda-emulated test-xe bench-xe test-oracles \
+        build-tests lint format clean
 
 build:
 	@scripts/setup.sh build $(toolkit)
@@ -74,11 +77,30 @@ test-cuda-emulated:
 	@cmake --build $(folder) -j $(JOBS) --target emulated_tests
 	$(ctest) -j $(JOBS) -R '^emulated'
 
+xe_tools = $(CURDIR)/.venv/xe
+# $(call build_xe_tests,further arguments for CMake)
+build_xe_tests = scripts/setup.sh build $(toolkit) xe test $(if $(filter ON,$(PYTHON_PACKAGE)),python) && \
+                 $(call configure,ON,$(PYTHON_PACKAGE)) -DNYBBLE_XE=ON $(1) && \
+                 cmake --build $(folder) -j $(JOBS) --target xe_tests
+
+# Only the CPU's runtime is visible, so that this means the same on a machine with an Intel GPU.
+test-xe:
+	@scripts/xe-tools.sh
+	@$(call build_xe_tests,-DNYBBLE_OCLOC=$(xe_tools)/bin/ocloc)
+	LD_LIBRARY_PATH=$(xe_tools)/runtime/lib OCL_ICD_VENDORS=$(xe_tools)/runtime/etc/OpenCL/vendors \
+	NYBBLE_REQUIRE_XE=1 $(ctest) -j $(JOBS) -L xe -E '^xe.gpu'
+
+bench-xe:
+	@$(call build_xe_tests)
+	NYBBLE_REQUIRE_XE=1 $(ctest) -R '^xe.gpu'
+	$(nybble) bench --device xe --formats int4-g128,int4-g128-zp,int8-g128,nf4,mxfp4,nvfp4 \
+	  --shapes 4096x4096,14336x4096 --m 1,8,64,512,2048
+
 test-oracles: build-tests
 	scripts/oracles.sh $(folder)
 
 lint:
-	@scripts/setup.sh build cuda test lint python
+	@scripts/setup.sh build cuda xe test lint python
 	@scripts/lint.sh $(JOBS)
 
 format:

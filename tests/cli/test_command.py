@@ -303,7 +303,7 @@ class PublishedLayers(CommandTest):
 
 class OnGpu(CommandTest):
     def setUp(self):
-        if len(self.report("info")["devices"]) == 1:
+        if self.report("info")["best_device"] == "cpu":
             self.skipTest("no GPU")
 
     def test_the_gpu_is_the_default_and_is_timed_in_a_graph(self):

@@ -6,6 +6,7 @@
 namespace nybble::test {
 
 /// How often this program has called `operator new`, on any thread. A `Buffer` calls it too.
+/// So does Intel's GPU driver, for each command: Xe's calls are counted only on the CPU's runtime.
 std::int64_t allocation_count();
 
 /// What `call` allocates on a new thread, which has no scratch memory left from an earlier call.

@@ -21,7 +21,9 @@ function(nybble_add_device_test name program device)
   # Spinning threads would starve the tests that run beside this one.
   set_tests_properties(${name} PROPERTIES
     ENVIRONMENT "OMP_WAIT_POLICY=passive;NYBBLE_TEST_DEVICE=${device};${ARGN}" SKIP_RETURN_CODE 77)
-  if(NOT device STREQUAL "cpu")
+  if(device STREQUAL "cuda")
     set_tests_properties(${name} PROPERTIES LABELS gpu)
+  elseif(device STREQUAL "xe")
+    set_tests_properties(${name} PROPERTIES LABELS xe)
   endif()
 endfunction()

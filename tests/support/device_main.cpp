@@ -16,9 +16,11 @@ int main(int argc, char** argv) {
     std::cout << "Testing " << info.device.name() << ", " << info.model << ", path " << info.path
               << '\n';
   } catch (const nybble::Error& error) {
-    const bool skip =
-        error.kind() == nybble::ErrorKind::no_device &&
-        (test_device().kind == nybble::DeviceKind::cpu || setting("NYBBLE_REQUIRE_GPU").empty());
+    const nybble::DeviceKind kind = test_device().kind;
+    const char* demand =
+        kind == nybble::DeviceKind::xe ? "NYBBLE_REQUIRE_XE" : "NYBBLE_REQUIRE_GPU";
+    const bool skip = error.kind() == nybble::ErrorKind::no_device &&
+                      (kind == nybble::DeviceKind::cpu || setting(demand).empty());
     std::cout << (skip ? "Skipped: " : "Failed: ") << error.what() << '\n';
     return skip ? kSkipped : 1;
   }

@@ -27,14 +27,32 @@ std::vector<float> activations(const Case& test) {
 }
 
 std::string forced_path(Device device) {
-  const bool cpu = device.kind == DeviceKind::cpu;
-  const std::string forced = setting(cpu ? "NYBBLE_CPU_ISA" : "NYBBLE_CUDA_ARCH");
+  constexpr std::array kSettings = {"NYBBLE_CPU_ISA", "NYBBLE_CUDA_ARCH", "NYBBLE_XE_ARCH"};
+  const std::string forced = setting(kSettings.at(static_cast<std::size_t>(device.kind)));
   if (forced.empty()) return device_info(device).path;
-  return cpu ? forced : "sm_" + forced;
+  return device.kind == DeviceKind::cuda ? "sm_" + forced : forced;
+}
+
+/// What docs/xe.md says that the tuned kernels take.
+bool is_tuned_on_xe(const Case& test, const std::string& path) {
+  static const bool built = build_info().tuned_xe_kernels;
+  const Format format = Format::parse(test.family.format);
+  const bool integers = format.code == Code::integer && (format.bits == 4 || format.bits == 8) &&
+                        format.group % 32 == 0 &&
+                        (format.offset == Offset::none || format.offset == Offset::zero_point);
+  const bool table = format.has_code_table() || format.code == Code::e2m1;
+  const bool needs_f32 =
+      test.a == DType::f32 || test.scaled_a || (format.has_code_table() && test.k < 32);
+  return built && (integers || table) && !format.has_blocks() && !test.scaled_b &&
+         (path == "xe_lpg" || !needs_f32);
 }
 
 bool is_due(const std::string& kernel, Device device, const Case& test) {
   static const std::string path = forced_path(device);
+  if (device.kind == DeviceKind::xe) {
+    return kernel.starts_with("xe/" + path + '/') &&
+           kernel.ends_with("/plain") != is_tuned_on_xe(test, path);
+  }
   static const bool tuned_gpu = build_info().tuned_gpu_kernels && kTunedForEveryFormat;
   const bool cpu = device.kind == DeviceKind::cpu;
   const bool needs_f32_weights = test.a == DType::f32 || (test.n < 256 && test.k < 32);
