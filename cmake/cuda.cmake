@@ -61,6 +61,7 @@ endif()
 
 set(NYBBLE_CUDA_ARCHITECTURES "")  # For the plain kernels.
 set(NYBBLE_MMA_ARCHITECTURES "")
+set(NYBBLE_SCALED_ARCHITECTURES "")  # Before 120, the instruction is modelled.
 set(NYBBLE_HAS_TMA false)
 list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
 foreach(architecture IN LISTS CMAKE_CUDA_ARCHITECTURES)
@@ -71,6 +72,9 @@ foreach(architecture IN LISTS CMAKE_CUDA_ARCHITECTURES)
   if(capability EQUAL 90 AND NOT CMAKE_MATCH_2 STREQUAL "-virtual")
     set(NYBBLE_HAS_TMA true)
   endif()
+  if(capability GREATER_EQUAL 90 AND NOT CMAKE_MATCH_2 STREQUAL "-virtual")
+    list(APPEND NYBBLE_SCALED_ARCHITECTURES ${capability}a-real)
+  endif()
   # PTX for an "a" target runs nowhere that its machine code does not.
   string(REGEX REPLACE "a$" "a-real" architecture ${architecture})
   list(APPEND NYBBLE_CUDA_ARCHITECTURES ${architecture})
@@ -79,6 +83,7 @@ foreach(architecture IN LISTS CMAKE_CUDA_ARCHITECTURES)
   endif()
 endforeach()
 set(NYBBLE_HAS_WGMMA ${NYBBLE_HAS_TMA})
+list(REMOVE_DUPLICATES NYBBLE_SCALED_ARCHITECTURES)
 
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)

@@ -8,6 +8,11 @@ foreach(arch 80 86 120)
   nybble_add_device_test(cuda.kernels.sm_${arch} cuda_kernels_test cuda NYBBLE_CUDA_ARCH=${arch})
 endforeach()
 
+if(TARGET nybble_scaled_loop)
+  nybble_device_test_program(cuda_scaled_loop_test scaled_loop_test.cpp)
+  nybble_add_device_test(cuda.scaled_loop cuda_scaled_loop_test cuda NYBBLE_CUDA_ARCH=120)
+endif()
+
 # Tools for whoever changes a kernel or the cost model; docs/cuda.md says how to use them.
 foreach(tool plan_sweep fit_costs)
   add_executable(${tool} EXCLUDE_FROM_ALL ${tool}.cpp)

@@ -98,6 +98,28 @@ TEST(Choice, AScaledAIsDecodedToTheNarrowestTypeThatKeepsTheBound) {
             std::pair(DType::bf16, false));
 }
 
+TEST(Choice, TheBlockScaledLoopTakesOnlyWhatItsInstructionMultiplies) {
+  Capabilities blackwell = kRtx5090;
+  blackwell.has_scaled_loop = true;
+  const auto bits = [](const Capabilities& gpu, const char* a, const char* b,
+                       std::int64_t permuted_cols = 0) {
+    const Pattern pattern = {.a = {.scaled = true, .format = Format::parse(a)},
+                             .b = {.format = Format::parse(b)},
+                             .d = {}};
+    const MatrixSpec spec = {pattern.b.format, 4096, 4096, RowFactor::none, permuted_cols};
+    return scaled_route(gpu, pattern, spec, 512, false).value_or(Route{}).scaled_bits;
+  };
+  EXPECT_EQ(bits(blackwell, "nvfp4", "nvfp4"), 4);
+  EXPECT_EQ(bits(blackwell, "mxfp4", "mxfp6"), 8);
+  EXPECT_EQ(bits(kH100, "nvfp4", "nvfp4"), 0);
+  EXPECT_EQ(bits(blackwell, "nvfp4", "nvfp4", 4096), 0);
+  for (const auto& [a, b] : {std::pair{"nvfp4", "mxfp4"},
+                             {"nvfp4-e8m0", "nvfp4-e8m0"},
+                             {"mxfp8", "fp8"},
+                             {"mxfp8", "int8-g32"}})
+    EXPECT_EQ(bits(blackwell, a, b), 0) << a << " x " << b;
+}
+
 TEST(Choice, CommonFormatsHaveKernelsOfTheirOwn) {
   for (const char* name : {"int4-g128", "int4-g32-zp", "int4-f32", "int8-g128", "nf4", "nvfp4",
                            "mxfp4", "mxfp8", "fp8", "fp8-block", "q4_0", "q4_k", "q8_0"}) {

@@ -14,6 +14,7 @@
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/runtime.hpp"
 #include "build_config.hpp"
+#include "cuda/scaled_loop.hpp"
 #include "nybble/device_group.hpp"
 #include "support/grid.hpp"
 #include "support/product.hpp"
@@ -326,7 +327,11 @@ TEST_F(Streams, ProblemsOnTheHostShareTheirLaunches) {
   const Options options{.context = context(),
                         .workspace = {static_cast<std::byte*>(workspace.data()), workspace.size()}};
   capture([&] { matmul(problems, options); })();
-  EXPECT_EQ(captured_nodes(), 5) << "listing, packing B, decoding A, multiplying and rounding D";
+  if (test::has_scaled_loop()) {
+    EXPECT_EQ(captured_nodes(), 3) << "listing, restaging and multiplying";
+  } else {
+    EXPECT_EQ(captured_nodes(), 5) << "listing, packing B, decoding A, multiplying and rounding D";
+  }
   for (Product& product : products) EXPECT_TRUE(product.verify());
 }
 

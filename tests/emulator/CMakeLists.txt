@@ -13,3 +13,13 @@ nybble_add_emulated_test(conformance.sm_90 conformance_test 90 Groups.*:Experts.
 nybble_add_emulated_test(kernels.sm_90 cuda_kernels_test 90 *InAGroup)
 
 add_custom_target(emulated_tests DEPENDS conformance_test cuda_kernels_test)
+
+if(TARGET cuda_scaled_loop_test)
+  nybble_add_emulated_test(scaled_loop cuda_scaled_loop_test 120 -*Fifty*)
+  add_dependencies(emulated_tests cuda_scaled_loop_test)
+endif()
+if(TARGET example79_test)
+  nybble_add_emulated_test(example79.sm_120 example79_test 120 *)
+  nybble_add_device_test(emulated.example79.cpu example79_test cpu)
+  add_dependencies(emulated_tests example79_test)
+endif()

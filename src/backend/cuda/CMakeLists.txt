@@ -28,6 +28,11 @@ endif()
 list(LENGTH schemes scheme_count)
 list(TRANSFORM schemes REPLACE "^(.+)$" "\"\\1\"" OUTPUT_VARIABLE scheme_names)
 list(JOIN scheme_names ", " scheme_names)
+
+set(has_scaled_loop false)
+if(NYBBLE_BLOCK_SCALED_GEMM AND NYBBLE_SCALED_ARCHITECTURES AND formats MATCHES "^$|nvfp4|mxfp")
+  set(has_scaled_loop true)
+endif()
 configure_file(built_schemes.hpp.in built_schemes.hpp @ONLY)
 
 target_sources(nybble_objects PRIVATE
@@ -41,6 +46,7 @@ target_sources(nybble_objects PRIVATE
   launch.cpp
   plan.cpp
   route.cpp
+  scaled_launch.cpp
   task_launch.cpp
   tensor_maps.cpp
   weight_image.cpp)
@@ -76,3 +82,6 @@ foreach(scheme IN LISTS schemes)
     nybble_add_kernels(nybble_wgmma_${scheme} wgmma_loop.cu 90a-real NYBBLE_SCHEME="${scheme}")
   endif()
 endforeach()
+if(has_scaled_loop)
+  nybble_add_kernels(nybble_scaled_loop scaled_loop.cu "${NYBBLE_SCALED_ARCHITECTURES}")
+endif()

@@ -11,6 +11,7 @@
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/groups.hpp"
 #include "backend/cuda/runtime.hpp"
+#include "backend/cuda/scaled_launch.hpp"
 #include "backend/cuda/task_launch.hpp"
 #include "backend/cuda/weight_image.hpp"
 
@@ -89,7 +90,9 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::string kernel_name(const Problem& problem,
                                         const Options& options) const override {
-    return name_of(gpu_.plan_for(problem, options));
+    if (scaled_route_of(gpu_, problem, options))
+      return name_of(scaled_loop_name(Pattern::of(problem)));
+    return name_of(gpu_.plan_for(problem, options).name());
   }
   [[nodiscard]] std::size_t workspace_size(std::span<const Problem> problems,
                                            const Options& options) const override {
@@ -111,7 +114,7 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::string kernel_name(const ExpertProblem& problem,
                                         const Options& options) const override {
-    return name_of(plan_for(problem, options));
+    return name_of(plan_for(problem, options).name());
   }
   [[nodiscard]] std::size_t workspace_size(const ExpertProblem& /*problem*/,
                                            const Options& /*options*/) const override {
@@ -148,8 +151,8 @@ class CudaBackend final : public Backend {
   [[nodiscard]] Plan plan_for(const ExpertProblem& problem, const Options& options) const {
     return remembered_choice(gpu_.capabilities(), expert_job(problem, options));
   }
-  [[nodiscard]] std::string name_of(const Plan& plan) const {
-    return concat("cuda/", path(), '/', plan.name());
+  [[nodiscard]] std::string name_of(const std::string& kernel) const {
+    return concat("cuda/", path(), '/', kernel);
   }
 
   Gpu gpu_;

@@ -9,6 +9,7 @@
 
 #include "backend/cuda/kernel_table.hpp"
 #include "backend/cuda/runtime.hpp"
+#include "backend/cuda/scaled_launch.hpp"
 #include "support/text.hpp"
 
 namespace nybble::cuda {
@@ -86,6 +87,7 @@ Gpu::Gpu(int index) : index_(index) {
   capabilities_.has_wgmma_loop = hopper && built_schemes(Loop::wgmma) != 0;
   if (capabilities_.architecture >= 80) capabilities_.schemes = built_schemes(capabilities_.loop);
   if (capabilities_.loop == Loop::tma) count_clusters();
+  capabilities_.has_scaled_loop = capabilities_.architecture / 10 == 12 && load_scaled_loop();
   if (properties.memoryPoolsSupported != 0) scratch_pool_ = create_scratch_pool(index);
 }
 

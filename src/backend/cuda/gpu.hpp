@@ -44,9 +44,7 @@ class Gpu {
   [[nodiscard]] Plan plan_for(const Problem& problem, const Options& options) const;
   [[nodiscard]] std::size_t workspace_size(const Problem& problem, const Options& options) const;
   void run(const Plan& plan, const Problem& problem, const Options& options) const;
-  void run(const Problem& problem, const Options& options) const {
-    run(plan_for(problem, options), problem, options);
-  }
+  void run(const Problem& problem, const Options& options) const;
 
  private:
   void count_clusters();

@@ -72,6 +72,7 @@ struct Tabulating {
   int max_k = 0;
   std::int64_t scratch_stride = 0;
 };
+static_assert(kLanes * sizeof(Task) <= 48 * 1024, "a warp makes its tasks in shared memory");
 static_assert(sizeof(Tabulating) + sizeof(Upload) <= 4096, "more is slower to launch");
 
 struct Combining {

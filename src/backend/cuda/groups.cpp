@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "backend/cuda/kernel_table.hpp"
+#include "backend/cuda/scaled_launch.hpp"
 #include "backend/cuda/task_launch.hpp"
 #include "backend/problem.hpp"
 
@@ -41,7 +42,7 @@ class GroupLaunch {
         workspace_(gpu.workspace(layout_.scratch + scratch_bytes, options)),
         table_{.pattern = pattern,
                .route = route,
-               .item = plan_.item(),
+               .item = route.scaled_bits != 0 ? kScaledItem : plan_.item(),
                .count = count,
                .tasks = array_at<Task>(workspace_.data, 0),
                .items = array_at<int>(workspace_.data, layout_.items)} {}
@@ -80,6 +81,17 @@ class GroupLaunch {
     const Route& route = table_.route;
     const Tasks tasks{{}, table_.tasks, table_.count};
     launch_before_loop(gpu_, queue_, route, tasks, largest);
+    if (route.scaled_bits != 0) {
+      launch_scaled_loop(gpu_, queue_, table_.pattern, route, tasks, table_.items, most_items);
+    } else {
+      launch_loops(most_items);
+    }
+    launch_after_loop(gpu_, queue_, table_.pattern, route, tasks, largest);
+  }
+
+ private:
+  void launch_loops(std::int64_t most_items) const {
+    const Route& route = table_.route;
     GroupArguments args{};
     args.tasks = table_.tasks;
     args.items = table_.items;
@@ -89,10 +101,8 @@ class GroupLaunch {
       args.items = table_.plain_items;
       launch_grouped_loop(gpu_, queue_, plain_plan(job_), route.type, args, kMostItems);
     }
-    launch_after_loop(gpu_, queue_, table_.pattern, route, tasks, largest);
   }
 
- private:
   void launch_tabulating(const Tabulating& args, const Upload& upload) const {
     queue_.launch(tabulating_entry(),
                   {ceil_div(args.count, kLanes), 1, kLanes, kLanes * sizeof(Task)}, args, upload);
@@ -116,17 +126,20 @@ bool is_quicker_alone(const Gpu& gpu, const Problem& problem) {
              kProducts;
 }
 
-/// The problems of a span that have the pattern of its first.
+/// The problems of a span that have the pattern of its first. It runs those that take the
+/// block-scaled loop if it is given that route, and else the others.
 class Batch {
  public:
-  Batch(const Gpu& gpu, std::span<const Problem> problems, const Options& options)
+  Batch(const Gpu& gpu, std::span<const Problem> problems, const Options& options,
+        const std::optional<Route>& scaled)
       : gpu_(gpu), problems_(problems), options_(options), pattern_(Pattern::of(problems[0])) {
     for_each([&](const Problem& problem) {
       largest_.n = std::max(largest_.n, problem.n());
       largest_.k = std::max(largest_.k, spec_of_b(problem).stored_cols());
     });
-    route_ = choose_route(gpu.capabilities(), pattern_, {pattern_.b.format, largest_.n, largest_.k},
-                          options.precision);
+    route_ = scaled ? *scaled
+                    : choose_route(gpu.capabilities(), pattern_,
+                                   {pattern_.b.format, largest_.n, largest_.k}, options.precision);
   }
 
   /// Which problems go alone depends on M, so there is room for each either way.
@@ -147,7 +160,7 @@ class Batch {
     int count = 0;
     for_each([&](const Problem& problem) { count += shares(problem) ? 1 : 0; });
     for_each([&](const Problem& problem) {
-      if (problem.m() != 0 && (count < 2 || !shares(problem))) gpu_.run(problem, options_);
+      if (is_own(problem) && (count < 2 || !shares(problem))) gpu_.run(problem, options_);
     });
     if (count >= 2) run_together(count);
   }
@@ -166,10 +179,14 @@ class Batch {
     });
   }
 
+  [[nodiscard]] bool is_own(const Problem& problem) const {
+    return problem.m() != 0 &&
+           scaled_route_of(gpu_, problem, options_).has_value() == (route_.scaled_bits != 0);
+  }
   /// With `batch_invariant`, a problem has the bits that it has alone.
   [[nodiscard]] bool may_share() const { return !pattern_.normalized && !options_.batch_invariant; }
   [[nodiscard]] bool shares(const Problem& problem) const {
-    return may_share() && problem.m() != 0 && !is_quicker_alone(gpu_, problem);
+    return may_share() && is_own(problem) && !is_quicker_alone(gpu_, problem);
   }
   [[nodiscard]] std::int64_t scratch_of(const Problem& problem) const {
     return TaskScratch(route_, problem.m(), ImageLayout(spec_of_b(problem))).size;
@@ -221,9 +238,17 @@ template <class Visit>
 void for_each_batch(const Gpu& gpu, std::span<const Problem> problems, const Options& options,
                     Visit visit) {
   for (std::size_t i = 0; i < problems.size(); ++i) {
-    if (std::ranges::find(problems.first(i), Pattern::of(problems[i]), &Pattern::of) ==
-        problems.first(i).end())
-      visit(Batch(gpu, problems.subspan(i), options));
+    const Pattern pattern = Pattern::of(problems[i]);
+    if (std::ranges::find(problems.first(i), pattern, &Pattern::of) != problems.first(i).end())
+      continue;
+    const std::span rest = problems.subspan(i);
+    visit(Batch(gpu, rest, options, std::nullopt));
+    std::optional<Route> scaled;
+    for (const Problem& problem : rest) {
+      if (!scaled && Pattern::of(problem) == pattern)
+        scaled = scaled_route_of(gpu, problem, options);
+    }
+    if (scaled) visit(Batch(gpu, rest, options, scaled));
   }
 }
 
@@ -238,7 +263,10 @@ struct Bounds {
       : pattern(Pattern::of(group.pattern)),
         b{pattern.b.format, group.max_n, group.max_k},
         route(choose_route(gpu.capabilities(), pattern, b, options.precision)) {
-    if (!route.packs && !route.prepares && !route.rounds) return;
+    // The block-scaled loop takes no permutation, and only the device knows if a packed B has one.
+    if (pattern.b.scaled)
+      route = scaled_route(gpu.capabilities(), pattern, b, group.max_m, false).value_or(route);
+    if (!route.packs && !route.prepares && !route.rounds && !route.restages) return;
     const auto side = static_cast<double>(group.max_m + group.max_n + group.max_k);
     require(side * side * static_cast<double>(group.count) < 0x1p60,
             "the group's largest M, N and K are ", group.max_m, ", ", group.max_n, " and ",
@@ -287,9 +315,6 @@ void run_group(const Gpu& gpu, const DeviceGroup& group, const Options& options)
 
 void launch_grouped_loop(const Gpu& gpu, const Queue& queue, const Plan& plan, DType type,
                          GroupArguments args, std::int64_t items) {
-  // The GPU deals blocks to whichever multiprocessor is free, which evens out items of unlike K.
-  // But a block that finds no item costs about a microsecond, so beyond some waves blocks loop.
-  constexpr std::int64_t kWaves = 8;
   const Capabilities& limits = gpu.capabilities();
   const int resident = plan.loop == Loop::plain ? kPlainGroupBlocks : resident_blocks(limits, plan);
   args.most_items = static_cast<int>(std::min(items, kMostItems));
@@ -297,8 +322,8 @@ void launch_grouped_loop(const Gpu& gpu, const Queue& queue, const Plan& plan, D
   args.tiling = plan.tiling;
   args.item_at = plan.shared_bytes - static_cast<int>(sizeof(GroupItem));
   queue.launch(gpu.prepared_kernel(plan, type),
-               {std::min(items, kWaves * resident * limits.multiprocessors), 1, plan.threads,
-                plan.shared_bytes},
+               {std::min<std::int64_t>(items, kMostWaves * resident * limits.multiprocessors), 1,
+                plan.threads, plan.shared_bytes},
                args);
 }
 

@@ -1,9 +1,11 @@
 // Runs one product.
 
+#include <algorithm>
 #include <cstdint>
 
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/kernel_table.hpp"
+#include "backend/cuda/scaled_launch.hpp"
 #include "backend/cuda/task_launch.hpp"
 #include "backend/cuda/tensor_maps.hpp"
 #include "backend/problem.hpp"
@@ -102,11 +104,21 @@ std::size_t Gpu::workspace_size(const Problem& problem, const Options& options) 
   const Route route = route_of(capabilities_, problem, options);
   const Job job = job_on(route, problem, options);
   const ImageLayout image(job.b);
+  const std::optional<Route> scaled = scaled_route_of(*this, problem, options);
+  const std::size_t scaled_size = scaled ? TaskScratch(*scaled, job.tokens, image).size : 0;
+  if (scaled && problem.scaled_b) return scaled_size;  // Also with fewer tokens.
   const bool tuned = runs_on_tensor_cores(capabilities_, job);
   const Scratch scratch(route, job.tokens, image.packed, true,
                         tuned && may_use_fp8(capabilities_, job),
                         tuned ? partials_limit(capabilities_, job.b, job.tokens) : 0);
-  return TaskScratch(route, job.tokens, image).size + scratch.size();
+  return std::max<std::size_t>(scaled_size,
+                               TaskScratch(route, job.tokens, image).size + scratch.size());
+}
+
+void Gpu::run(const Problem& problem, const Options& options) const {
+  if (const auto route = scaled_route_of(*this, problem, options))
+    return run_scaled(*this, *route, problem, options);
+  run(plan_for(problem, options), problem, options);
 }
 
 void Gpu::run(const Plan& plan, const Problem& problem, const Options& options) const {

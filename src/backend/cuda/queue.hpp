@@ -10,6 +10,11 @@
 
 namespace nybble::cuda {
 
+/// The GPU deals a group's blocks to whichever multiprocessor is free, which evens out items of
+/// unlike K. But one that finds no item costs about a microsecond, so beyond so many waves they
+/// loop.
+inline constexpr int kMostWaves = 8;
+
 /// Queues kernels on a stream.
 struct Queue {
   static constexpr std::int64_t kMaxGridHeight = 65535;

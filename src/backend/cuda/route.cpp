@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "backend/cuda/plan.hpp"
+#include "backend/cuda/scaled_instruction.hpp"
 #include "format/scaled_view.hpp"
 
 namespace nybble::cuda {
@@ -54,6 +55,23 @@ Route choose_route(const Capabilities& gpu, const Pattern& pattern, const Matrix
   route.finishes = route.factors;
   route.rounds = pattern.d.scaled;
   return route;
+}
+
+std::optional<Route> scaled_route(const Capabilities& gpu, const Pattern& pattern,
+                                  const MatrixSpec& b, std::int64_t tokens, bool batch_invariant) {
+  if (!gpu.has_scaled_loop || !pattern.a.scaled || b.permuted_cols != 0) return std::nullopt;
+  const std::optional<int> form = scaled_instruction_for(pattern.a.format, b.format);
+  if (!form) return std::nullopt;
+  const int bits = kScaledInstructions.at(*form).bits();
+  // A packed B is restaged, and so crosses memory three times. For few tokens the 16-bit loop,
+  // which reads it once, should be done sooner.
+  if (!pattern.b.scaled && !batch_invariant && tokens <= 16 * bits) return std::nullopt;
+  const bool finishes = pattern.activation != Activation::none || pattern.gated;
+  const int d_group = pattern.d.format.group;
+  return Route{.finishes = finishes,
+               .rounds = pattern.d.scaled && (finishes || (d_group != 16 && d_group != 32)),
+               .scaled_bits = bits,
+               .restages = true};
 }
 
 bool has_fp8_codes(const Pattern& pattern, const MatrixSpec& b) {

@@ -4,6 +4,7 @@
 // plan, it is a pure function of plain data.
 
 #include <cstdint>
+#include <optional>
 
 #include "nybble/matmul.hpp"
 
@@ -52,6 +53,8 @@ struct Route {
   bool finishes = false;
   bool rounds = false;
   bool keeps_codes = false;  ///< A is not decoded, as the plan is one for the fp8 loop.
+  int scaled_bits = 0;       ///< If not 0, the block-scaled loop multiplies, in codes so wide.
+  bool restages = false;
 };
 
 /// A few outputs are held to the error bound one by one, and over a few columns the roundings of
@@ -74,6 +77,11 @@ constexpr bool decodes_exactly(const Format& format, bool one_group) {
 /// The route that keeps the promised accuracy for every B up to this size.
 Route choose_route(const Capabilities& gpu, const Pattern& pattern, const MatrixSpec& b,
                    Precision precision);
+
+/// The route through the block-scaled loop, if the product is to take it. One that does not with
+/// some `tokens` does not with fewer.
+std::optional<Route> scaled_route(const Capabilities& gpu, const Pattern& pattern,
+                                  const MatrixSpec& b, std::int64_t tokens, bool batch_invariant);
 
 /// True if A is already what the fp8 loop takes, but for the order of its codes.
 bool has_fp8_codes(const Pattern& pattern, const MatrixSpec& b);

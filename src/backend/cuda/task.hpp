@@ -5,21 +5,19 @@
 //
 //     pack B  ->  prepare A  ->  main loop  ->  finish  ->  round D
 //
+// The block-scaled loop multiplies codes, and restages A and B in place of the first two.
+//
 // A `Task` tells each of them where its data are. The host works it out for a single product, and
 // a kernel for the members of a group.
 
 #include <cstddef>
 #include <cstdint>
 
+#include "backend/cuda/addresses.hpp"
 #include "backend/cuda/arguments.hpp"
 #include "backend/cuda/route.hpp"
+#include "backend/cuda/scaled_operand.hpp"
 #include "nybble/device_group.hpp"
-
-#ifdef __CUDACC__
-#define NYBBLE_ANYWHERE __host__ __device__ __forceinline__
-#else
-#define NYBBLE_ANYWHERE inline
-#endif
 
 namespace nybble::cuda {
 
@@ -84,6 +82,7 @@ struct Task {
   Packing packing;
   Preparing preparing;
   Operands loop;
+  ScaledOperands scaled;
   Finishing finishing;
   Rounding rounding;
 };
@@ -113,6 +112,8 @@ struct TaskScratch {
   std::int64_t alpha = 0;
   std::int64_t prepared = 0;
   std::int64_t factors = 0;
+  std::int64_t staged_a = 0;
+  std::int64_t staged_b = 0;
   std::int64_t sums = 0;
   std::int64_t result = 0;
   std::int64_t size = 0;
@@ -130,24 +131,18 @@ struct TaskScratch {
     alpha = append(route.prepares, kFloat);
     prepared = append(route.prepares, tokens * b.packed.padded_cols() * size_of(route.type));
     factors = append(route.prepares, kFloat * round_up(tokens, kFp8Tokens));
+    if (route.restages) {
+      // Staged, A and B have one width and one group.
+      const MatrixSpec& spec = b.packed.spec;
+      staged_a = append(
+          true, staged_bytes(staged_shape(spec.format, tokens, spec.cols, route.scaled_bits)));
+      staged_b = append(
+          true, staged_bytes(staged_shape(spec.format, spec.rows, spec.cols, route.scaled_bits)));
+    }
     sums = append(route.finishes, kFloat * tokens * stride);
     result = append(route.rounds, kFloat * tokens * stride);
   }
 };
-
-template <class T>
-NYBBLE_ANYWHERE const T* array_at(const std::byte* memory, std::int64_t position) {
-  return reinterpret_cast<const T*>(memory + position);
-}
-
-template <class T>
-NYBBLE_ANYWHERE T* array_at(std::byte* memory, std::int64_t position) {
-  return reinterpret_cast<T*>(memory + position);
-}
-
-NYBBLE_ANYWHERE bool is_aligned(const void* address, int bytes) {
-  return reinterpret_cast<std::uintptr_t>(address) % bytes == 0;
-}
 
 NYBBLE_ANYWHERE bool rows_aligned(const MatrixView& matrix, int bytes) {
   return is_aligned(matrix.data, bytes) &&
@@ -197,6 +192,23 @@ constexpr MatrixSpec spec_of(const Pattern& pattern, const GroupMember& member) 
           pattern.b.scaled ? 0 : member.permuted_cols};
 }
 
+NYBBLE_ANYWHERE ScaledOperands scaled_operands_of(const Pattern& pattern, const Route& route,
+                                                  const Member& member, const PackedLayout& layout,
+                                                  const TaskScratch& at) {
+  const ScaledView a = pattern.a.view(member.a, member.a_scales, member.m, member.k,
+                                      member.a_stride, member.a_global);
+  ScaledView b = pattern.b.view(member.b, member.b_scales, member.n, member.k, member.b_stride,
+                                member.b_global);
+  const auto* image = static_cast<const std::byte*>(member.b);
+  const bool packed = !pattern.b.scaled;
+  if (packed) b.scales = image + layout.records;
+  return {scaled_operand(a, false, route.scaled_bits, member.scratch + at.staged_a),
+          scaled_operand(b, packed, route.scaled_bits, member.scratch + at.staged_b),
+          pattern.row_factor, packed ? array_at<float>(image, layout.row_factors) : nullptr,
+          pattern.d.view(member.d, member.d_scales, member.m, member.n, member.d_stride,
+                         member.d_global)};
+}
+
 /// `task` starts with nothing to do.
 NYBBLE_ANYWHERE void fill_task(Task& task, const Pattern& pattern, const Route& route,
                                const Member& member) {
@@ -208,13 +220,15 @@ NYBBLE_ANYWHERE void fill_task(Task& task, const Pattern& pattern, const Route& 
   const int d_cols = pattern.gated ? member.n / 2 : member.n;
 
   const auto* b = static_cast<const std::byte*>(member.b);
-  if (pattern.b.scaled) {
+  if (route.packs) {
     task.packing = {pattern.b.view(member.b, member.b_scales, member.n, member.k, member.b_stride,
                                    member.b_global),
                     member.scratch + at.image};
     b = task.packing.image;
   }
   task.loop.b = weights_of(b, image);
+  if (route.scaled_bits != 0)
+    task.scaled = scaled_operands_of(pattern, route, member, image.packed, at);
 
   Epilogue epilogue{.alpha = member.alpha,
                     .device_alpha = member.device_alpha,

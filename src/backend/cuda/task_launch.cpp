@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "backend/cuda/kernel_table.hpp"
+#include "backend/cuda/scaled_launch.hpp"
 #include "backend/problem.hpp"
 #include "format/block_quantizer.hpp"
 
@@ -39,6 +40,10 @@ Member full_member_of(const Problem& problem) {
 
 void launch_before_loop(const Gpu& gpu, const Queue& queue, const Route& route, const Tasks& tasks,
                         const Extent& extent) {
+  if (route.restages) {
+    const std::int64_t steps = std::max(extent.m, extent.n) * steps_in(extent.k);
+    queue.launch(scaled_entries().restaging, grid_for(gpu, steps, tasks.count), tasks);
+  }
   if (route.packs) {
     const std::int64_t warps = round_up(extent.n, kTile.rows) / 2;
     queue.launch(packing_entry(tasks.table != nullptr), grid_for(gpu, warps * kLanes, tasks.count),

@@ -210,6 +210,11 @@ class CodeReader {
   std::uint32_t first_special_;
 };
 
+/// The top mantissa bit makes 2^-127 of the lowest code, and NaN of the highest.
+NYBBLE_DEVICE float e8m0_value(std::uint32_t code) {
+  return __uint_as_float((code << 23) | (code == 0 || code == 255 ? 1U << 22 : 0));
+}
+
 /// The scales of one row of a `ScaledView`, without its global scale.
 class ScaleRow {
  public:
@@ -230,8 +235,7 @@ class ScaleRow {
     const std::uint32_t stored = bits(step / group_steps_);
     if (matrix_.format.scale == Scale::f32) return __uint_as_float(stored);
     if (matrix_.format.scale == Scale::e4m3) return CodeReader(Code::e4m3).value<8>(stored);
-    // The top mantissa bit makes 2^-127 of the lowest code, and NaN of the highest.
-    return __uint_as_float((stored << 23) | (stored == 0 || stored == 255 ? 1U << 22 : 0));
+    return e8m0_value(stored);
   }
 
  private:
