@@ -6,6 +6,8 @@
 #   make test-gpu            run the GPU tests, and fail if there is no GPU
 #   make test-emulated       run the CPU tests under QEMU, as old x86-64 and as Arm
 #   make test-cuda-emulated  run the CUDA kernels on the CPU
+#   make test-sass           inspect the machine code for Blackwell GeForce
+#   make test-blackwell      on such a GPU, verify and time the block-scaled kernel
 #   make test-xe             run the Intel GPU kernels on the CPU, and check their machine code
 #   make bench-xe            verify and time them on an Intel GPU
 #   make test-oracles        test with the formats' libraries, torch and ONNX Runtime; installs 6 GB
@@ -35,8 +37,8 @@ configure = cmake --preset $(PRESET) --log-level=WARNING -DNYBBLE_CUDA=$(CUDA) \
             -DNYBBLE_BUILD_TESTS=$(1) -DNYBBLE_BUILD_PYTHON=$(2) \
             $(if $(filter ON,$(2)),-DPython_EXECUTABLE="$$(command -v python3)") $(OPTIONS) > /dev/null
 
-.PHONY: build demo test test-gpu test-emulated test-cuda-emulated test-xe bench-xe test-oracles \
-        build-tests lint format clean
+.PHONY: build demo test test-gpu test-emulated test-cuda-emulated test-sass test-blackwell test-xe \
+        bench-xe test-oracles build-tests lint format clean
 
 build:
 	@scripts/setup.sh build $(toolkit)
@@ -72,10 +74,30 @@ test-emulated: build-tests
 test-cuda-emulated: override PRESET = cuda-emulated
 test-cuda-emulated: override CUDA = EMULATED
 test-cuda-emulated:
-	@scripts/setup.sh build cuda test
+	@scripts/setup.sh build cuda test blackwell
 	@$(call configure,ON,OFF)
 	@cmake --build $(folder) -j $(JOBS) --target emulated_tests
 	$(ctest) -j $(JOBS) -R '^emulated'
+
+test-sass:
+	@scripts/setup.sh build cuda blackwell
+	@cmake --preset release -B build-sass --log-level=WARNING -DNYBBLE_CUDA=ON -DNYBBLE_BUILD_CLI=OFF \
+	  -DNYBBLE_BUILD_TESTS=OFF -DCMAKE_CUDA_ARCHITECTURES='120;121' $(OPTIONS) > /dev/null
+	@cmake --build build-sass --target nybble_scaled_loop
+	PATH="$(CURDIR)/.venv/blackwell/nvidia/cu13/bin:$$PATH" python3 scripts/check_sass.py \
+	  build-sass/src/backend/cuda/CMakeFiles/nybble_scaled_loop.dir/kernels/scaled_loop.cu.o
+
+test-blackwell: gemm = NYBBLE_CUDA_ARCH=120 $(nybble) gemm --device cuda --unpacked
+test-blackwell: large = --m 2048 --n 5120 --k 8192
+test-blackwell:
+	@scripts/setup.sh blackwell
+	@$(MAKE) --no-print-directory build-tests CUDA=ON PYTHON_PACKAGE=OFF
+	NYBBLE_REQUIRE_GPU=1 $(ctest) -R '^cuda.scaled_loop$$'
+	NYBBLE_REQUIRE_GPU=1 $(ctest) -R 'cuda.sm_120$$'
+	$(gemm) $(large) --a nvfp4 --b nvfp4 --d bf16
+	$(gemm) $(large) --d nvfp4 --d-scale ue8m0 --norm-constant 2
+	$(gemm) $(large) --a mxfp8 --b mxfp6
+	$(gemm) --d nvfp4 --c f16 --groups 50 --device-group
 
 xe_tools = $(CURDIR)/.venv/xe
 # $(call build_xe_tests,further arguments for CMake)
@@ -100,7 +122,7 @@ test-oracles: build-tests
 	scripts/oracles.sh $(folder)
 
 lint:
-	@scripts/setup.sh build cuda xe test lint python
+	@scripts/setup.sh build cuda xe test blackwell lint python
 	@scripts/lint.sh $(JOBS)
 
 format:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs what this machine lacks for the named jobs: build, cuda, xe, test, emulation, lint,
-# python, ci.
+# Installs what this machine lacks for the named jobs: build, cuda, xe, test, blackwell, emulation,
+# lint, python, ci.
 # System packages come from apt. What the system has too old, or not at all, comes from PyPI and
 # goes into .venv, which the Makefile puts on the PATH. With nothing lacking it uses neither the
 # network nor root.
@@ -94,6 +94,12 @@ set_up_cuda() {
 }
 
 set_up_xe() { has_header CL/cl_ext.h || apt_install opencl-c-headers; }
+
+# CUTLASS's headers, which are an oracle for tests, and the tools that list machine code.
+set_up_blackwell() {
+  [[ -d .venv/blackwell ]] || pip_install --target .venv/blackwell --no-deps --no-compile \
+    nvidia-cutlass==4.2.0.0 nvidia-cuda-cuobjdump==13.4.92 nvidia-cuda-nvdisasm==13.4.92
+}
 
 set_up_lint() {
   local packages=()
