@@ -119,7 +119,16 @@ nb::object copy_to(nb::handle object, std::string_view device_name) {
   void* target = Array(copied, "the copy", Array::Access::fresh).bytes().data();
   const Device copier = device == Device{} ? from.device() : device;
   const Context context = from.context();
+  // An Xe device shares neither memory nor streams with another GPU.
+  const bool through_host = from.device() != Device{} && from.device() != copier &&
+                            (from.device().kind == DeviceKind::xe || device.kind == DeviceKind::xe);
   without_gil([&] {
+    if (through_host) {
+      const Buffer staging(Device{}, source.size());
+      copy(from.device(), staging.data(), source.data(), source.size(), context);
+      copy(device, target, staging.data(), source.size());
+      return;
+    }
     copy(copier, target, source.data(), source.size(), context);
     synchronize(copier, context);
   });
