@@ -59,6 +59,7 @@ foreach(device architecture IN ZIP_LISTS devices architectures)
     nybble_add_xe_test(driver.${device}
       COMMAND ${NYBBLE_XE_SIMULATE} ${device} $<TARGET_FILE:xe_driver_test> --gtest_brief=1
       SETTINGS NYBBLE_TEST_DEVICE=xe NYBBLE_REQUIRE_XE=1 NYBBLE_TEST_XE_ARCH=${architecture}
+        CreateMultipleRootDevices=2
         NYBBLE_TEST_XE_IS_TARGET=$<STREQUAL:${device},${NYBBLE_DEVICE_${architecture}}>)
   endif()
 endforeach()

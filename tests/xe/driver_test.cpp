@@ -1,6 +1,7 @@
 // The host's side, on Intel's GPU driver while that only records what it would send to a GPU. So
 // no result is looked at. NYBBLE_TEST_XE_ARCH is what the simulated device must get.
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include "backend/xe/devices.hpp"
@@ -28,6 +29,21 @@ TEST(Driver, TakesOnlyTheBinariesThatWereMadeForItsDevice) {
               is_target && recipe.architecture == kArchitecture)
         << recipe.architecture << ' ' << recipe.program;
   }
+}
+
+// The driver knows both GPUs' pointers, and aborts if it is asked to copy between them.
+TEST(Driver, IsNotGivenAnotherGpusMemory) {
+  const auto is_refused = testing::ThrowsMessage<Error>(testing::HasSubstr("not on the Xe device"));
+  const Operand here(test_device(), DType::f32, 1, 32);
+  const Operand there(Device{DeviceKind::xe, 1}, DType::f32, 1, 32);
+  EXPECT_THAT([&] { copy(test_device(), here.view().data, there.view().data, 4); }, is_refused);
+  EXPECT_THAT([&] { copy(test_device(), there.view().data, here.view().data, 4); }, is_refused);
+  EXPECT_THAT(
+      [&] {
+        find_global_scale(test_device(), there.view(), Format::parse("nvfp4"),
+                          static_cast<float*>(here.view().data));
+      },
+      is_refused);
 }
 
 TEST(Driver, AcceptsEveryLoop) {

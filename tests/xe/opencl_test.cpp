@@ -142,6 +142,11 @@ TEST_F(Caller, IsToldWhatCannotWork) {
       cl.clReleaseMemObject);
   EXPECT_THAT(multiply(Buffer::of_opencl(foreign.get()).data(), context),
               ThrowsMessage<Error>(HasSubstr("queue's OpenCL context")));
+  const Buffer small = Buffer::of_opencl(make_buffer(kCols).get());
+  EXPECT_THAT([&] { copy(test_device(), small.data(), on_host.data(), kCols + 1, context); },
+              ThrowsMessage<Error>(HasSubstr("pass the end")));
+  EXPECT_THAT(multiply(static_cast<std::byte*>(small.data()) + kRoom, context),
+              ThrowsMessage<Error>(HasSubstr("pass the end")));
   const void* stale = Buffer::of_opencl(make_buffer(kRoom).get()).data();
   EXPECT_THAT(multiply(stale, context), ThrowsMessage<Error>(HasSubstr("let go")));
   const Shared<cl_command_queue> unordered = make_queue(CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE);

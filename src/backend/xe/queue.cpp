@@ -59,11 +59,21 @@ std::shared_ptr<void> Queue::borrow(std::size_t size) const {
   return give_address(memory.get());
 }
 
+/// A discrete GPU's addresses have their top bit set. The driver would take one that it does not
+/// know for the host's, and follow it.
+bool Queue::is_device_memory(const void* address) const {
+  return place_of(address) || reinterpret_cast<std::intptr_t>(address) < 0 ||
+         session_->memory_type(address) == CL_MEM_TYPE_DEVICE_INTEL;
+}
+
 void Queue::copy(void* to, const void* from, std::size_t size) const {
+  const bool to_device = is_device_memory(to);
+  const bool from_device = is_device_memory(from);
+  if (to_device) session_->require_memory(to, size);
+  if (from_device) session_->require_memory(from, size);
   const std::optional<Place> target = place_of(to);
   const std::optional<Place> source = place_of(from);
-  const bool within_device = (target || session_->memory_type(to) == CL_MEM_TYPE_DEVICE_INTEL) &&
-                             (source || session_->memory_type(from) == CL_MEM_TYPE_DEVICE_INTEL);
+  const bool within_device = to_device && from_device;
   const OpenCl& cl = opencl();
   cl_int status = CL_SUCCESS;
   if (!target && !source) {

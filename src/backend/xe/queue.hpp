@@ -72,6 +72,7 @@ class Queue {
   };
 
   void enqueue(cl_kernel kernel, Groups groups) const;
+  [[nodiscard]] bool is_device_memory(const void* address) const;
   [[nodiscard]] cl_mem_flags size_flags() const;
 
   cl_command_queue queue_;

@@ -9,6 +9,18 @@
 #include "backend/xe/xe.hpp"
 
 namespace nybble::xe {
+namespace {
+
+/// The whole GPU, of which `device` may be a tile or a slice.
+cl_device_id root_of(cl_device_id device) {
+  while (auto* parent =
+             query<cl_device_id>(opencl().clGetDeviceInfo, device, CL_DEVICE_PARENT_DEVICE)) {
+    device = parent;
+  }
+  return device;
+}
+
+}  // namespace
 
 Capabilities capabilities_of(cl_device_id device) {
   const auto get = opencl().clGetDeviceInfo;
@@ -51,14 +63,29 @@ cl_unified_shared_memory_type_intel Session::memory_type(const void* pointer) co
                                                     CL_MEM_ALLOC_TYPE_INTEL);
 }
 
-void Session::require_memory(const void* address) const {
+bool Session::reaches(const void* pointer) const {
+  const cl_unified_shared_memory_type_intel type = memory_type(pointer);
+  if (type != CL_MEM_TYPE_DEVICE_INTEL) return type != CL_MEM_TYPE_UNKNOWN_INTEL;
+  // Recent drivers know every context's pointers, and so those of other GPUs too.
+  auto* const owner = query<cl_device_id>(usm_.clGetMemAllocInfoINTEL, context_, pointer,
+                                          CL_MEM_ALLOC_DEVICE_INTEL);
+  return owner == device_ || root_of(owner) == root_of(device_);
+}
+
+void Session::require_memory(const void* address, std::size_t size) const {
   // A GPU that follows a stray pointer is reset by its driver, with no word of the cause.
+  const auto get = opencl().clGetMemObjectInfo;
   const std::optional<Place> place = place_of(address);
-  require(place ? query<cl_context>(opencl().clGetMemObjectInfo, place->memory, CL_MEM_CONTEXT) ==
-                      context_
-                : memory_type(address) != CL_MEM_TYPE_UNKNOWN_INTEL,
-          "the memory at ", address,
-          " is not on the Xe device; expected USM or a buffer of the queue's OpenCL context");
+  require(
+      place ? query<cl_context>(get, place->memory, CL_MEM_CONTEXT) == context_ : reaches(address),
+      "the memory at ", address,
+      " is not on the Xe device; expected its USM, or a buffer of the queue's OpenCL context");
+  if (!place) return;
+  // Intel's GPU driver leaves this unchecked when it reads or writes a buffer.
+  const auto total = query<std::size_t>(get, place->memory, CL_MEM_SIZE);
+  require(size <= total && std::cmp_less_equal(place->offset, total - size),
+          "an access up to byte ", place->offset + size,
+          " would pass the end of an OpenCL buffer of ", total, " bytes");
 }
 
 void Session::prepare(const Program& program) {

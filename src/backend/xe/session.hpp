@@ -34,10 +34,10 @@ class Session {
   [[nodiscard]] Architecture architecture() const { return architecture_; }
   [[nodiscard]] const Usm& usm() const { return usm_; }
 
-  /// `CL_MEM_TYPE_UNKNOWN_INTEL` for what is not this context's unified shared memory.
+  /// `CL_MEM_TYPE_UNKNOWN_INTEL` for what the context does not know as unified shared memory.
   [[nodiscard]] cl_unified_shared_memory_type_intel memory_type(const void* pointer) const;
-  /// Throws unless kernels can reach this address.
-  void require_memory(const void* address) const;
+  /// Throws unless kernels can reach this address and, in a buffer, `size` bytes from it.
+  void require_memory(const void* address, std::size_t size = 0) const;
 
   /// Null if the driver refuses it, as it does a binary for another device of the architecture.
   [[nodiscard]] Shared<cl_program> load(std::string_view binary) const;
@@ -47,6 +47,7 @@ class Session {
   Kernel& kernel(const Program& program, const char* name);
 
  private:
+  [[nodiscard]] bool reaches(const void* pointer) const;
   cl_program built(const Program& program);
   [[nodiscard]] Shared<cl_program> compile(const Program& program,
                                            const std::string& options) const;
