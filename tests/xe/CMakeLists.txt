@@ -63,3 +63,8 @@ foreach(device architecture IN ZIP_LISTS devices architectures)
         NYBBLE_TEST_XE_IS_TARGET=$<STREQUAL:${device},${NYBBLE_DEVICE_${architecture}}>)
   endif()
 endforeach()
+if(NYBBLE_XE_SIMULATE AND xe2 IN_LIST NYBBLE_XE_PRECOMPILED)
+  nybble_add_xe_test(driver.refusals
+    COMMAND ${NYBBLE_XE_SIMULATE} bmg-g21 $<TARGET_FILE:xe_opencl_test> --gtest_filter=*.IsToldWhatCannotWork
+    SETTINGS NYBBLE_TEST_DEVICE=xe NYBBLE_REQUIRE_XE=1)
+endif()

@@ -11,6 +11,7 @@
 
 #include "backend/xe/devices.hpp"
 #include "backend/xe/recipes.hpp"
+#include "backend/xe/session.hpp"
 #include "nybble/nybble.h"
 #include "nybble/reference.hpp"
 #include "support/environment.hpp"
@@ -130,11 +131,14 @@ TEST_F(Caller, IsToldWhatCannotWork) {
     };
   };
   const std::vector<std::uint16_t> on_host(kCols);
-  const Buffer in_another_context(test_device(), kRoom);
   EXPECT_THAT(multiply(on_host.data(), context),
               ThrowsMessage<Error>(HasSubstr("not on the Xe device")));
-  EXPECT_THAT(multiply(in_another_context.data(), context),
-              ThrowsMessage<Error>(HasSubstr("queue's OpenCL context")));
+  // Recent GPU drivers share a device's pointers among its contexts.
+  if (!capabilities_of(device).is_gpu) {
+    const Buffer in_another_context(test_device(), kRoom);
+    EXPECT_THAT(multiply(in_another_context.data(), context),
+                ThrowsMessage<Error>(HasSubstr("queue's OpenCL context")));
+  }
   auto* const other = query<cl_context>(cl.clGetCommandQueueInfo,
                                         open_queue(test_device().index).get(), CL_QUEUE_CONTEXT);
   const Shared<cl_mem> foreign(
