@@ -35,7 +35,17 @@ __global__ __launch_bounds__(kElementwiseThreads,
 template <bool kTable>
 __global__ __launch_bounds__(kElementwiseThreads, kTable ? 2 : 3) void preparing_kernel(
     const __grid_constant__ Tasks tasks) {
-  for_each_task<kTable, &Task::preparing>(tasks, [](const Preparing& args) { prepare(args); });
+  for_each_task<kTable, &Task::preparing>(tasks, [](const Preparing& args) {
+    if constexpr (kTable) {
+      // No member of a group has these. Now the compiler knows, and needs no registers for them.
+      Preparing member = args;
+      member.norm = {};
+      member.keeps_codes = false;
+      prepare(member);
+    } else {
+      prepare(args);
+    }
+  });
 }
 
 NYBBLE_DEVICE void finish(const Finishing& args) {
