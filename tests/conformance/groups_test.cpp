@@ -81,6 +81,7 @@ TEST(Groups, MembersOfOneKindShareACall) {
   for (const Case& kind : kinds_of_group()) {
     std::deque<Product> products = members_like(kind, kind.seed == 0 ? 40 : 4);
     std::vector<Problem> problems;
+    problems.reserve(products.size());
     for (Product& product : products) problems.push_back(product.problem());
     const GuardedMemory workspace(test_device(), workspace_size(problems), 1);
     matmul(problems, {.workspace = workspace.span()});
@@ -93,6 +94,7 @@ TEST(Groups, ShapesAndPointersMayBeOnlyOnTheDevice) {
   for (const Case& kind : kinds_of_group()) {
     std::deque<Product> products = members_like(kind, 5);
     std::vector<GroupMember> members;
+    members.reserve(products.size() + 2);
     for (Product& product : products) members.push_back(GroupMember::of(product.problem()));
     members.push_back({.m = 71, .n = 8, .k = 32});  // Too large, and with nothing to point to.
     members.push_back({.m = 4, .n = -1, .k = 32});

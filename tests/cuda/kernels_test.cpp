@@ -101,6 +101,23 @@ TEST(Plans, EveryFamilyIsRightInAGroup) {
   }
 }
 
+// Blocks look through 128 members at a time, and take many items each.
+TEST(Plans, HundredsOfMembersAreRightInAGroup) {
+  std::deque<Product> products;
+  std::vector<Problem> problems;
+  for (std::int64_t i = 0; i < 300; ++i) {
+    const Case test{.family = {"int4-g64-bias"},
+                    .m = i % 7,
+                    .n = 1 + (i % 40),
+                    .k = 16 + (i % 50),
+                    .a = DType::bf16,
+                    .seed = static_cast<std::uint64_t>(i)};
+    problems.push_back(products.emplace_back(test).problem());
+  }
+  matmul(problems);
+  for (Product& product : products) EXPECT_TRUE(product.verify());
+}
+
 TEST(Plans, FastPrecisionInFp8KeepsItsBound) {
   if (gpu().capabilities().loop != Loop::tma) GTEST_SKIP() << "only Hopper's loop has fp8";
   const auto expect_right = [](Case test) {
