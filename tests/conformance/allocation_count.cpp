@@ -9,6 +9,7 @@
 namespace {
 
 std::atomic<std::int64_t> allocations = 0;
+std::atomic<std::int64_t> doomed = 0;
 
 }  // namespace
 
@@ -18,10 +19,11 @@ std::int64_t nybble::test::allocation_count() {
   return driver_allocates ? 0 : allocations.load();
 }
 
+void nybble::test::refuse_allocation(std::int64_t number) { doomed = number; }
+
 // NOLINTBEGIN(*-no-malloc, readability-inconsistent-declaration-parameter-name)
 void* operator new(std::size_t size, const std::nothrow_t& /*tag*/) noexcept {
-  ++allocations;
-  return std::malloc(size);
+  return ++allocations == doomed ? nullptr : std::malloc(size);
 }
 
 void* operator new(std::size_t size) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <limits>
@@ -11,6 +12,7 @@
 
 #include "conformance/allocation_count.hpp"
 #include "conformance/sweep.hpp"
+#include "nybble/quantize.hpp"
 #include "support/pools.hpp"
 
 namespace nybble::test {
@@ -66,6 +68,45 @@ TEST_F(OnTheCpu, TheCallersPoolDoesTheWork) {
     EXPECT_TRUE(product.run_and_verify());
     EXPECT_GT(pool.tasks_run(), 1) << product.describe();
   }
+}
+
+TEST_F(OnTheCpu, AForkedChildMultipliesWithoutItsParentsThreads) {
+  set_num_threads(2);
+  Product product({.m = 4, .n = 1024, .k = 1024});
+  const Bytes expected = product.run();
+  EXPECT_EXIT(std::_Exit(product.run() == expected ? 0 : 1), testing::ExitedWithCode(0), "");
+  EXPECT_TRUE(product.run() == expected);
+}
+
+TEST_F(OnTheCpu, AnyAllocationMayFailAndTheNextCallStillWorks) {
+  constexpr std::int64_t kRows = 5;
+  constexpr std::int64_t kSize = 512;
+  const std::vector<float> w = gaussian(kSize * kSize, 1);
+  std::vector<float> y(kRows * kSize);
+  set_num_threads(2);
+  const auto job = [&] {
+    const QuantizedMatrix q =
+        quantize({w.data(), DType::f32, kSize, kSize}, Format::parse("int4-g32-zp"));
+    const PackedMatrix b = pack(unpack(pack(q)));
+    matmul({{w.data(), DType::f32, kRows, kSize}, &b, {y.data(), DType::f32, kRows, kSize}});
+  };
+  job();
+  const std::vector<float> expected = y;
+  std::int64_t refusals = 0;
+  for (bool refused = true; refused; ++refusals) {
+    std::ranges::fill(y, 0);
+    const std::int64_t number = allocation_count() + refusals + 1;
+    refuse_allocation(number);
+    try {
+      job();
+      refused = allocation_count() >= number;
+    } catch (const std::bad_alloc&) {
+      job();
+    }
+    refuse_allocation(0);
+    ASSERT_TRUE(y == expected) << "after allocation " << refusals << " failed";
+  }
+  EXPECT_GT(refusals, 5);
 }
 
 TEST(BatchInvariant, ARowKeepsItsBitsInAnyBatch) {
