@@ -24,4 +24,5 @@ NYBBLE_TEST_DEFAULT_PATH=avx2 qemu-x86_64 -cpu Haswell,check=off $x86
 NYBBLE_TEST_DEFAULT_PATH=generic qemu-x86_64 -cpu qemu64,-sse3 $x86
 NYBBLE_TEST_DEFAULT_PATH=neon qemu-aarch64 -cpu cortex-a53 $arm
 NYBBLE_TEST_DEFAULT_PATH=dotprod qemu-aarch64 -cpu neoverse-n1 $arm
+NYBBLE_TEST_DEFAULT_PATH=i8mm qemu-aarch64 -cpu max,pauth=off,sve=off $arm
 END

@@ -155,4 +155,12 @@ bool has_arm_dotprod() {
 #endif
 }
 
+bool has_arm_i8mm() {
+#if defined(__linux__) && defined(__aarch64__)
+  return has_arm_dotprod() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
+#else
+  return false;
+#endif
+}
+
 }  // namespace nybble::os

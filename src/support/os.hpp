@@ -39,5 +39,6 @@ bool enable_amx();
 
 /// True on an Arm CPU with the int8 dot product.
 bool has_arm_dotprod();
+bool has_arm_i8mm();
 
 }  // namespace nybble::os

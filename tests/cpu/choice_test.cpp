@@ -54,6 +54,7 @@ TEST(PureChoice, FollowsFormatRowsAndPrecision) {
       {"amx", "int4-g128", 512, f16, exact, "many_rows/f32"},
       {"neon", "q4_k", 1, f32, fast, "few_rows/f32"},
       {"dotprod", "q4_k", 1, f32, fast, "few_rows/int8"},
+      {"i8mm", "q8_0", 100, f32, fast, "many_rows/int8"},
   };
   for (const Expected& row : table) {
     const auto path = std::ranges::find(paths(), row.path, &Path::name);
@@ -63,6 +64,20 @@ TEST(PureChoice, FollowsFormatRowsAndPrecision) {
     EXPECT_EQ(kernel_name(*path, choose_loop(*path, problem, {row.precision, row.batch_invariant})),
               "cpu/" + std::string(row.path) + '/' + row.kernel)
         << row.format << " at M=" << row.m;
+  }
+}
+
+TEST(PureChoice, Nvfp4OnBothSidesIsExactInInt8) {
+  const auto arithmetic = [](const Path& path, const char* a, const char* b) {
+    Problem problem;
+    problem.scaled_a = ScaledView{.format = Format::parse(a), .rows = 16, .cols = 256};
+    problem.scaled_b = ScaledView{.format = Format::parse(b), .rows = 16, .cols = 256};
+    return choose_loop(path, problem, {}).arithmetic;
+  };
+  for (const Path& path : paths()) {
+    EXPECT_EQ(arithmetic(path, "nvfp4", "nvfp4") == "int8", path.int8 != nullptr) << path.name;
+    EXPECT_NE(arithmetic(path, "nvfp4", "mxfp4"), "int8") << path.name;
+    EXPECT_NE(arithmetic(path, "mxfp6", "nvfp4"), "int8") << path.name;
   }
 }
 

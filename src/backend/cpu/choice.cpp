@@ -27,6 +27,13 @@ Choice by_rows(const Loops& loops, bool few, std::string_view arithmetic) {
 
 }  // namespace
 
+bool a_fits_bytes(const Problem& problem, const MatrixSpec& b) {
+  if (!problem.scaled_a) return false;
+  const Format& a = problem.scaled_a->format;
+  return a.code == Code::e2m1 && a.scale == Scale::e4m3 && b.format.code == Code::e2m1 &&
+         a.group == b.format.group && b.permuted_cols == 0;
+}
+
 Choice choose_loop(const Path& path, const Problem& problem, const Options& options) {
   const std::int64_t rows = problem.m();
   const MatrixSpec b = spec_of_b(problem);
@@ -38,7 +45,7 @@ Choice choose_loop(const Path& path, const Problem& problem, const Options& opti
       path.bf16 != nullptr && (fast || bf16_suffices) && !options.batch_invariant;
   const Choice bf16 = {path.bf16, "many_rows", "bf16"};
 
-  if (fast && path.int8 != nullptr && has_integer_values(b.format)) {
+  if ((fast || a_fits_bytes(problem, b)) && path.int8 != nullptr && has_integer_values(b.format)) {
     const int limit = path.bf16_beats_int8_from;
     if (may_use_bf16 && limit != 0 && rows >= limit) return bf16;
     // Integer sums are exact, so both loops give the same bits.
@@ -61,6 +68,7 @@ Blocking choose_blocking(const Loop& loop, const PackedLayout& layout, std::int6
   // about as much as multiplying it by `kRowsPerRead` rows.
   constexpr double kProductsPerWorker = 1 << 19;
   constexpr std::int64_t kRowsPerRead = 4;
+  constexpr std::int64_t kProductsPerClaim = 1 << 22;
   // What stays in any L2 beside the stream of weights.
   constexpr std::int64_t kResidentBytes = 256 << 10;
 
@@ -78,8 +86,11 @@ Blocking choose_blocking(const Loop& loop, const PackedLayout& layout, std::int6
 
   const std::int64_t row_bytes =
       ceil_div(layout.padded_cols(), loop.max_slab_cols) * loop.row_bytes;
+  const std::int64_t block_products =
+      kStripPanels * layout.tile.rows * layout.padded_cols() * (block_rows + kRowsPerRead);
   return {static_cast<int>(block_rows), static_cast<int>(std::min(workers, narrow_blocks)),
-          block_rows * row_bytes <= kResidentBytes};
+          block_rows * row_bytes <= kResidentBytes,
+          static_cast<int>(ceil_div(kProductsPerClaim, block_products))};
 }
 
 }  // namespace nybble::cpu

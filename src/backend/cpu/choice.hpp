@@ -16,6 +16,9 @@ struct Choice {
   std::string_view arithmetic;
 };
 
+/// True if each step of A is FP4 codes under one scale of moderate size, which int8 holds exactly.
+bool a_fits_bytes(const Problem& problem, const MatrixSpec& b);
+
 Choice choose_loop(const Path& path, const Problem& problem, const Options& options);
 
 /// "cpu/avx512/few_rows/int8": the path, the loop, and the type that is multiplied.
@@ -27,6 +30,9 @@ struct Blocking {
   int workers;
   /// If not, a block has several strips, which share each slab of its rows while that is in L2.
   bool rows_stay_cached;
+  /// How many blocks of one strip a worker may claim at once. Passing the counter between cores
+  /// takes as long as a short strip.
+  int most_claimed;
 };
 
 /// For `rows` rows of A against a B of this layout, on at most `threads` threads.

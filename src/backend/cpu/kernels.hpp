@@ -41,6 +41,7 @@ struct Weights {
   float unit = 1;
   /// The byte that stands for 0, unless groups have their own.
   int zero = 0;
+  bool a_fits_bytes = false;  ///< See the function of that name.
 
   [[nodiscard]] const Format& format() const { return layout.spec.format; }
 };
@@ -58,6 +59,7 @@ struct Slab {
   std::ptrdiff_t codes_ahead;
   std::ptrdiff_t records_ahead;
   unsigned chunks_ahead;
+  unsigned steps_ahead;
 };
 
 /// Rows of A, as a loop's `prepare` left them for one slab, and their sums with one strip.
@@ -109,6 +111,7 @@ namespace avx512bf16 { extern const Loop kBf16; }
 namespace amx        { extern const Loop kBf16; }
 namespace neon       { extern const FloatKernels kFloat; }
 namespace dotprod    { extern const Loops kInt8; }
+namespace i8mm       { extern const Loops kInt8; }
 // clang-format on
 
 }  // namespace nybble::cpu

@@ -62,7 +62,9 @@ Pass::Pass(const FloatKernels& floats, const Loop& loop, const Problem& problem,
       strip_cols_(kStripPanels * floats.lanes),
       strips_(ceil_div(weights_.layout.panels, kStripPanels)),
       blocking_(choose_blocking(loop, weights_.layout, rows_, threads)),
-      units_(strips_ * ceil_div(rows_, blocking_.rows)) {
+      units_(strips_ * ceil_div(rows_, blocking_.rows)),
+      first_cols_(columns_of(0)) {
+  weights_.a_fits_bytes = a_fits_bytes(problem, weights_.layout.spec);
   problem_.b = nullptr;  // It need not outlive this constructor.
   if (problem.epilogue.beta != 0)
     problem_.epilogue.c = rows_of(problem.epilogue.c, first_row_, rows_);
@@ -103,7 +105,8 @@ void Pass::prepare(float* own) {
 }
 
 void Pass::multiply(float* own) {
-  for (Block block = claim(); block.strips.size() != 0;) block = compute(block, own);
+  Range share = {};
+  for (Block block = claim(share); block.strips.size() != 0;) block = compute(block, share, own);
 }
 
 void Pass::quantize() {
@@ -119,23 +122,35 @@ std::byte* Pass::prepared_at(std::int64_t slab, std::int64_t row) const {
   return memory_ + (slab * slab_pitch_) + (row * loop_.row_bytes);
 }
 
-/// Blocks narrow as the work runs out, so that workers end together even if one core is slow.
-/// When none is left, the result has no strips.
-Pass::Block Pass::claim() {
-  const std::int64_t widest = blocking_.rows_stay_cached ? 1 : kMaxBlockStrips;
+/// Shares shrink as the work runs out, so that workers end together even if one core is slow.
+Pass::Range Pass::claim_share() {
+  const std::int64_t parts =
+      blocking_.rows_stay_cached ? 2 * blocking_.workers : blocking_.workers + 1;
   std::int64_t first = claimed_.load(std::memory_order_relaxed);
-  std::int64_t width = 0;
+  std::int64_t size = 0;
   do {
     if (first == units_) return {};
-    const std::int64_t share = ceil_div(units_ - first, blocking_.workers + 1);
-    width = std::min({share, widest, strips_ - (first % strips_)});
-  } while (!claimed_.compare_exchange_weak(first, first + width, std::memory_order_relaxed));
+    const std::int64_t most =
+        blocking_.rows_stay_cached
+            ? blocking_.most_claimed
+            : std::min<std::int64_t>(kMaxBlockStrips, strips_ - (first % strips_));
+    size = std::min(ceil_div(units_ - first, parts), most);
+  } while (!claimed_.compare_exchange_weak(first, first + size, std::memory_order_relaxed));
+  return {first, first + size};
+}
+
+/// Takes a block off the worker's share, or off a new one. When none is left, it has no strips.
+Pass::Block Pass::claim(Range& share) {
+  if (share.size() == 0) share = claim_share();
+  const std::int64_t first = share.begin;
+  const std::int64_t width = blocking_.rows_stay_cached ? std::min(share.size(), 1) : share.size();
+  share.begin += width;
   return {piece(first / strips_, blocking_.rows, rows_),
           {first % strips_, (first % strips_) + width}};
 }
 
 /// Computes a block of D, and returns the next that this worker has claimed.
-Pass::Block Pass::compute(Block block, float* sums) {
+Pass::Block Pass::compute(Block block, Range& claimed, float* sums) {
   const Range rows = block.rows;
   const Range strips = block.strips;
   const std::int64_t strip_floats = std::int64_t{blocking_.rows} * strip_cols_;
@@ -151,23 +166,28 @@ Pass::Block Pass::compute(Block block, float* sums) {
       blocking_.rows_stay_cached ? 0 : rows.size() * loop_.row_bytes / strips.size();
 
   Block next_block = {};
+  Columns cols = first_cols_;
   for (std::int64_t index = 0; index < slabs_; ++index) {
-    const std::byte* next_rows = prepared_at(index + 1 < slabs_ ? index + 1 : 0, rows.begin);
+    const bool last = index + 1 == slabs_;
+    const Columns next_cols = last ? first_cols_ : columns_of(index + 1);
+    const std::byte* next_rows = prepared_at(last ? 0 : index + 1, rows.begin);
     for (auto strip = strips.begin; strip < strips.end; ++strip) {
-      Place next = {strip + 1, index};
-      if (next.strip == strips.end) next = {strips.begin, index + 1};
-      if (next.slab == slabs_) {
+      const bool wraps = strip + 1 == strips.end;
+      std::int64_t next_strip = wraps ? strips.begin : strip + 1;
+      if (wraps && last) {
         // Claimed one slab early, so that the stream of weights never pauses. But the last few
         // blocks are left to whoever is free first.
-        if (units_ - claimed_.load(std::memory_order_relaxed) >= blocking_.workers)
-          next_block = claim();
-        next = {next_block.strips.begin, 0};
+        if (claimed.size() != 0 ||
+            units_ - claimed_.load(std::memory_order_relaxed) >= blocking_.workers)
+          next_block = claim(claimed);
+        next_strip = next_block.strips.begin;
       }
       loop_.multiply(
-          weights_, slab_at({strip, index}, next),
+          weights_, slab_at(strip, cols, next_strip, wraps ? next_cols : cols),
           {prepared_at(index, rows.begin), sums_of(strip), rows.size(), {next_rows, share}});
       next_rows += share;
     }
+    cols = next_cols;
   }
 
   for (int row = 0; row < rows.size(); ++row) {
@@ -176,30 +196,37 @@ Pass::Block Pass::compute(Block block, float* sums) {
                      strip);
     }
   }
-  return next_block.strips.size() != 0 ? next_block : claim();
+  return next_block.strips.size() != 0 ? next_block : claim(claimed);
 }
 
-Slab Pass::slab_at(Place place, Place next) const {
+Pass::Columns Pass::columns_of(std::int64_t slab) const {
   const PackedLayout& packed = weights_.layout;
-  const Range cols = piece(place.slab, weights_.slab_cols, packed.padded_cols());
-  const Range next_cols = piece(next.slab, weights_.slab_cols, packed.padded_cols());
-  const std::int64_t panels_ahead = (next.strip - place.strip) * kStripPanels;
+  const Range cols = piece(slab, weights_.slab_cols, packed.padded_cols());
+  return {cols.begin / kRunSlots, cols.begin / packed.group_cols,
+          packed.group_cols - (cols.begin % packed.group_cols),
+          static_cast<unsigned>(cols.size() / kChunkCols),
+          static_cast<unsigned>(ceil_div(cols.size(), weights_.step_cols))};
+}
+
+Slab Pass::slab_at(std::int64_t strip, const Columns& cols, std::int64_t next_strip,
+                   const Columns& next) const {
+  const PackedLayout& packed = weights_.layout;
+  const std::int64_t panels_ahead = (next_strip - strip) * kStripPanels;
 
   Slab slab;
-  slab.first_group = cols.begin / packed.group_cols;
-  slab.first_group_cols = packed.group_cols - (cols.begin % packed.group_cols);
-  slab.chunks = cols.size() / kChunkCols;
-  slab.steps = ceil_div(cols.size(), weights_.step_cols);
-  slab.chunks_ahead = next_cols.size() / kChunkCols;
-  slab.codes_ahead =
-      ((panels_ahead * packed.tiles) + ((next_cols.begin - cols.begin) / kRunSlots)) *
-      packed.tile_bytes;
+  slab.first_group = cols.group;
+  slab.first_group_cols = cols.group_cols;
+  slab.chunks = cols.chunks;
+  slab.steps = cols.steps;
+  slab.chunks_ahead = next.chunks;
+  slab.steps_ahead = next.steps;
+  slab.codes_ahead = ((panels_ahead * packed.tiles) + next.tile - cols.tile) * packed.tile_bytes;
   slab.records_ahead = (panels_ahead * packed.panel_record_bytes) +
-                       packed.record.record_at(next_cols.begin / packed.group_cols);
+                       packed.record.record_at(next.group) - packed.record.header_bytes;
   for (int p = 0; p < kStripPanels; ++p) {
-    const std::int64_t panel = std::min((place.strip * kStripPanels) + p, packed.panels - 1);
+    const std::int64_t panel = std::min((strip * kStripPanels) + p, packed.panels - 1);
     slab.panels[p] = panel;
-    slab.codes[p] = weights_.data + packed.tile_at(panel, cols.begin / kRunSlots);
+    slab.codes[p] = weights_.data + packed.tile_at(panel, cols.tile);
     slab.records[p] = weights_.data + packed.records_at(panel);
   }
   return slab;

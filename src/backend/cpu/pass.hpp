@@ -51,15 +51,22 @@ class Pass {
     Range rows;
     Range strips;
   };
-  struct Place {
-    std::int64_t strip;
-    std::int64_t slab;
+  /// What the slabs of every strip have in common. See `Slab`.
+  struct Columns {
+    std::int64_t tile;
+    std::int64_t group;
+    std::int64_t group_cols;
+    unsigned chunks;
+    unsigned steps;
   };
 
   [[nodiscard]] std::byte* prepared_at(std::int64_t slab, std::int64_t row) const;
-  [[nodiscard]] Slab slab_at(Place place, Place next) const;
-  Block claim();
-  Block compute(Block block, float* sums);
+  [[nodiscard]] Columns columns_of(std::int64_t slab) const;
+  [[nodiscard]] Slab slab_at(std::int64_t strip, const Columns& cols, std::int64_t next_strip,
+                             const Columns& next) const;
+  Range claim_share();
+  Block claim(Range& share);
+  Block compute(Block block, Range& claimed, float* sums);
 
   const FloatKernels& floats_;
   const Loop& loop_;
@@ -75,6 +82,7 @@ class Pass {
   std::int64_t strips_;
   Blocking blocking_;
   std::int64_t units_;  ///< Strips times blocks of rows.
+  Columns first_cols_;
   alignas(kCacheLine) std::atomic<std::int64_t> claimed_ = 0;
   std::atomic<std::int64_t> next_to_prepare_ = 0;
   std::atomic<std::int64_t> next_to_quantize_ = 0;

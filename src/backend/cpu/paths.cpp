@@ -64,6 +64,7 @@ constexpr std::array kPaths = {
 #ifdef NYBBLE_ARM_PATHS
     Path{"neon", always, &neon::kFloat},
     Path{"dotprod", os::has_arm_dotprod, &neon::kFloat, &dotprod::kInt8},
+    Path{"i8mm", os::has_arm_i8mm, &neon::kFloat, &i8mm::kInt8},
 #endif
 };
 

@@ -22,10 +22,11 @@ struct alignas(kCacheLine) PlainRow {
 /// Decodes `kPanels` of the strip from `first` on, into [column / kLaneCols][panel].
 template <class Math, int kPanels, class Decoder>
 [[gnu::flatten, gnu::noinline]] void decode_floats(const Weights& weights, const Slab& slab,
-                                                   Decoder decoder, const StepTerms* terms,
+                                                   const Decoder& shared, const StepTerms* terms,
                                                    int first, Prefetcher prefetcher, int turns,
-                                                   F32 (*decoded)[kPanels]) {
+                                                   F32 (*__restrict decoded)[kPanels]) {
   constexpr int kChunkLanes = kChunkCols / Math::kLaneCols;
+  const Decoder decoder = shared;  // Which no store can then alias.
   const unsigned chunks = slab.chunks;
   const int step_shift = __builtin_ctz(weights.step_cols / kChunkCols);
   for (unsigned chunk = 0; chunk < chunks; ++chunk, decoded += kChunkLanes) {
@@ -33,16 +34,19 @@ template <class Math, int kPanels, class Decoder>
     const StepTerms& step = terms[chunk >> step_shift];
     for (int p = first; p < first + kPanels; ++p) {
       const Chunk codes = {slab.codes[p], chunk};
-      const F32 zero = zero_of(weights, step, p);
+      const typename Decoder::Zero zero(zero_of(weights, step, p));
+      const F32 scale = step.scale[p];
       const F32 bias = weights.has_biases ? step.bias[p] : F32{};
       F32 columns[kChunkCols];
-      unroll<kChunkCols>([&](int k) {
+      unroll<kChunkCols>([&](int i) {
+        const int k = Decoder::column(i);
         F32 value = decoder.value(codes, k, zero);
         if constexpr (Decoder::kUnit != 1) value *= Decoder::kUnit;
-        columns[k] = mul_add(value, step.scale[p], bias);
+        columns[k] = mul_add(value, scale, bias);
+        // A lane's last column also comes last in the decoder's order.
+        if ((k + 1) % Math::kLaneCols == 0)
+          decoded[k / Math::kLaneCols][p - first] = Math::join(&columns[k + 1 - Math::kLaneCols]);
       });
-      unroll<kChunkLanes>(
-          [&](int i) { decoded[i][p - first] = Math::join(&columns[i * Math::kLaneCols]); });
     }
   }
 }
@@ -64,20 +68,22 @@ struct DecodedKernel {
 
   template <int kRows, int kPanels>
   [[gnu::flatten, gnu::noinline]] void run(const Tile<Row>& tile, int first) const {
-    Prefetcher prefetcher = tile.prefetcher;
+    if constexpr (kPanels == kStripPanels) first = 0;
     constexpr int kChunkLanes = kChunkCols / Math::kLaneCols;
     constexpr int kUnrolled = 4;
+    Prefetcher prefetcher = tile.prefetcher;
+    const Row* rows = tile.rows;
+    const F32* w = &decoded[0][first];
     F32 sums[kRows][kPanels];
     unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] = F32{}; });
     for (std::ptrdiff_t at = 0, end = slab.chunks * kChunkLanes; at < end; at += kUnrolled) {
-      if (at % kChunkLanes == 0) {
-        prefetcher.advance<kPanels>(&slab.codes[first]);
-      }
+      if (at % kChunkLanes == 0) prefetcher.advance<kPanels>(&slab.codes[first]);
       unroll<kUnrolled, kRows>([&](int i, int r) {
-        const F32 x = splat(tile.rows[r].lanes[at + i]);
+        const F32 x = splat((rows[r].lanes + at)[i]);
         unroll<kPanels>(
-            [&](int p) { sums[r][p] = Math::mul_add(decoded[at + i][first + p], x, sums[r][p]); });
+            [&](int p) { sums[r][p] = Math::mul_add(w[(i * kStripPanels) + p], x, sums[r][p]); });
       });
+      w += kUnrolled * kStripPanels;
     }
     unroll<kRows, kPanels>([&](int r, int p) { tile.sums[r][first + p] += sums[r][p]; });
   }
@@ -86,7 +92,7 @@ struct DecodedKernel {
 template <class Math, class Row>
 void multiply_decoded(const Weights& weights, const Slab& slab, Rows rows) {
   StepTerms terms[Row::kCols / kChunkCols];
-  read_terms(weights, slab, float_unit(weights), terms);
+  read_float_terms(weights, slab, terms);
   alignas(kCacheLine) F32 decoded[Row::kCols / Math::kLaneCols][kStripPanels];
   Prefetcher prefetcher(weights, slab, 1 + ceil_div(rows.count, kManyRows));
   decode_panels<Math>(weights, slab, terms, 0, prefetcher, 1, decoded);

@@ -5,6 +5,8 @@
 //     U32 quad(chunk, quad)      four columns in each lane, as unsigned bytes of `kBits` bits
 //     F32 value(chunk, k, zero)  column k of the chunk, less its group's zero
 //
+// `zero` is what `Decoder::Zero` makes of that zero, and `column(i)` is the order of k that keeps
+// the fewest registers alive.
 // The loops call them with constant `quad` and `k`, and the compiler shares what is common.
 
 namespace nybble::cpu::NYBBLE_PATH {
@@ -32,7 +34,7 @@ constexpr int low_plane_shift(int bits, int quad) { return quad * low_plane_bits
 
 /// A quad's codes, one in each byte.
 template <int kBits>
-U32 quad_codes(Chunk chunk, int quad) {
+[[gnu::always_inline]] inline U32 quad_codes(Chunk chunk, int quad) {
   constexpr int kLow = low_plane_bits(kBits);
   const U32 low = low_plane<kBits>(chunk, quad) >> low_plane_shift(kBits, quad);
   const U32 masked = low & each_byte((1U << kLow) - 1);
@@ -47,24 +49,67 @@ U32 quad_codes(Chunk chunk, int quad) {
   return masked | high_plane(shared >> (chunk.index % 2 == 0 ? 0 : kChunkQuads), quad);
 }
 
-/// The `kBits` bits from bit `at` of each lane, less an integer. Exact, and with no conversion:
-/// beside the right exponent, the bits already are the float 2^(23 - at) + code.
-template <int kBits>
-F32 field_less(U32 lanes, int at, F32 zero) {
-  const U32 half = at < 16 ? lanes : lanes >> 16;
-  const std::uint32_t field = ((1U << kBits) - 1) << (at % 16);
-  const std::uint32_t exponent = (127U + 23 - (at % 16)) << 23;
-  // AVX-512 does the AND and the OR at once. Elsewhere a half's fields share one OR.
-  const U32 bits =
-      kLanes == 16 ? (half & field) | exponent : (half | 0xFFFF0000U) & (field | exponent);
-  return as<F32>(bits) - (zero + as<float>(exponent));
-}
+/// AVX-512 does an AND and an OR at once. Elsewhere the OR also covers a half's other fields.
+inline constexpr bool kMasksEach = kLanes == 16;
 
-/// The E4M3 in the high byte of each 16 bits, as an f16 of 2^-8 times its value.
-inline U32 e4m3_to_f16(U32 high_bytes) {
-  const U32 halves = as<U32>(as<I16>(high_bytes) >> 1) & 0xBF80BF80U;
-  // Only NaN, which has all bits set, carries into the exponent's top bit.
-  return halves | ((halves + 0x00800080U) & 0x40004000U);
+/// Turns fields of `kBits` bits into floats, less an integer. Exact, and with no conversion: beside
+/// the right exponent, the bits of a 16-bit half already are a constant plus the code.
+template <int kBits>
+class Fields {
+ public:
+  /// What each of a half's fields reads as when it holds the integer.
+  class Zero {
+   public:
+    Zero() = default;
+    explicit Zero(F32 zero) {
+      unroll<kKept>(
+          [&](int i) { kept_[i] = kMasksEach ? zero : zero + as<float>(frame(i * kBits)); });
+    }
+    [[nodiscard]] F32 at(int shift) const {
+      return kMasksEach ? kept_[0] + as<float>(frame(shift)) : kept_[shift / kBits];
+    }
+
+   private:
+    /// With 32 registers the compiler does best if it may choose which sums to keep.
+    static constexpr int kKept = kMasksEach ? 1 : 16 / kBits;
+    F32 kept_[kKept];
+  };
+
+  /// The mask is opaque, or the compiler gives each field an AND of its own.
+  Fields() : low_half_(opaque(0xFFFFU) + U32{}) {}
+
+  /// The field at bit `at` of each lane.
+  [[nodiscard]] F32 less(U32 lanes, int at, const Zero& zero) const {
+    const int shift = at % 16;
+    const U32 kept = kMasksEach ? (lanes >> (at - shift)) & field(shift)
+                                : (at < 16 ? lanes & low_half_ : lanes >> 16);
+    return as<F32>(kept | frame(shift)) - zero.at(shift);
+  }
+
+ private:
+  static constexpr std::uint32_t field(int shift) { return ((1U << kBits) - 1) << shift; }
+  static constexpr std::uint32_t frame(int shift) {
+    return ((127U + 23 - shift) << 23) | (kMasksEach ? 0 : 0xFFFFU & ~field(shift));
+  }
+
+  U32 low_half_;
+};
+
+/// For decoders whose codes have no zero.
+struct WithoutZero {
+  struct Zero {
+    Zero() = default;
+    explicit Zero(F32 /*zero*/) {}
+  };
+  static constexpr int column(int i) { return i; }
+};
+
+/// From E4M3s that were sign-extended to 16 bits and shifted left by 7, to f16s of 2^-8 times
+/// their value.
+template <class Vector>
+Vector e4m3_to_f16(Vector shifted) {
+  // The exponent's top bit is now a copy of the sign. Only NaN, with all bits set, carries into it.
+  return shifted ^ ((shifted + 0x80) & 0x4000);
 }
 
 template <int kWidth>
@@ -72,16 +117,23 @@ struct IntegerDecoder {
   static constexpr int kBits = kWidth;
   /// What `value` must still be multiplied by.
   static constexpr float kUnit = 1;
+  /// Codes of one plane become floats where they lie, and the others once they are bytes.
+  static constexpr int kFieldBits = kBits == low_plane_bits(kBits) ? kBits : 8;
+  using Zero = Fields<kFieldBits>::Zero;
+  Fields<kFieldBits> fields;
 
   explicit IntegerDecoder(const Weights& /*weights*/) {}
   static U32 quad(Chunk chunk, int quad) { return quad_codes<kBits>(chunk, quad); }
-  static F32 value(Chunk chunk, int k, F32 zero) {
+  static constexpr int column(int i) {
+    constexpr int kQuads = kMasksEach ? 1 : 8 / kFieldBits;  // That share a masked half.
+    return (((i / (kQuadCols * kQuads) * kQuads) + (i % kQuads)) * kQuadCols) +
+           (i / kQuads % kQuadCols);
+  }
+  [[nodiscard]] F32 value(Chunk chunk, int k, const Zero& zero) const {
     const int index = k / kQuadCols;
     const int at = 8 * (k % kQuadCols);
-    if constexpr (kBits != low_plane_bits(kBits))
-      return field_less<8>(quad(chunk, index), at, zero);
-    return field_less<kBits>(low_plane<kBits>(chunk, index), at + low_plane_shift(kBits, index),
-                             zero);
+    if constexpr (kBits != kFieldBits) return fields.less(quad(chunk, index), at, zero);
+    return fields.less(low_plane<kBits>(chunk, index), at + low_plane_shift(kBits, index), zero);
   }
 };
 
@@ -90,37 +142,40 @@ template <int kWidth>
 struct ByteTableDecoder {
   static constexpr int kBits = kWidth;
   static constexpr float kUnit = 1;
-  const std::uint8_t* table;
+  using Zero = Fields<8>::Zero;
+  std::array<std::uint8_t, kCodeTableSize> table;
+  Fields<8> fields;
 
-  explicit ByteTableDecoder(const Weights& weights) : table(weights.bytes.data()) {}
+  explicit ByteTableDecoder(const Weights& weights) : table(weights.bytes) {}
   [[nodiscard]] U32 quad(Chunk chunk, int quad) const {
-    return look_up_bytes(table, quad_codes<4>(chunk, quad));
+    return look_up_bytes(table.data(), quad_codes<4>(chunk, quad));
   }
-  [[nodiscard]] F32 value(Chunk chunk, int k, F32 zero) const {
-    return field_less<8>(quad(chunk, k / kQuadCols), 8 * (k % kQuadCols), zero);
+  static constexpr int column(int i) { return i; }
+  [[nodiscard]] F32 value(Chunk chunk, int k, const Zero& zero) const {
+    return fields.less(quad(chunk, k / kQuadCols), 8 * (k % kQuadCols), zero);
   }
 };
 
-struct FloatTableDecoder {
+struct FloatTableDecoder : WithoutZero {
   static constexpr float kUnit = 1;
   FloatTable table;
 
   explicit FloatTableDecoder(const Weights& weights) : table(weights.values.data()) {}
-  [[nodiscard]] F32 value(Chunk chunk, int k, F32 /*zero*/) const {
+  [[nodiscard]] F32 value(Chunk chunk, int k, Zero /*zero*/) const {
     return table(chunk_word<4>(chunk, k / 8), k % kQuadCols, k / kQuadCols % 2);
   }
 };
 
 /// Goes through f16, whose conversion takes subnormals at full speed.
 template <Code kCode>
-struct MinifloatDecoder {
+struct MinifloatDecoder : WithoutZero {
   static constexpr int kBits = kCode == Code::e2m3 || kCode == Code::e3m2 ? 6 : 8;
   static constexpr int kExponentBits = 2 + static_cast<int>(kCode) - static_cast<int>(Code::e2m3);
   /// Makes up for f16's larger bias.
   static constexpr float kUnit = 1 << (16 - (1 << (kExponentBits - 1)));
 
   explicit MinifloatDecoder(const Weights& /*weights*/) {}
-  static F32 value(Chunk chunk, int k, F32 /*zero*/) {
+  static F32 value(Chunk chunk, int k, Zero /*zero*/) {
     const U32 codes = quad_codes<kBits>(chunk, k / kQuadCols);
     const U32 at_top = codes << ((k % 2 == 0 ? 16 : 8) - kBits);
     return from_f16(to_f16(at_top), k % kQuadCols / 2);
@@ -128,10 +183,12 @@ struct MinifloatDecoder {
 
  private:
   static U32 to_f16(U32 at_top) {
-    if constexpr (kCode == Code::e4m3) return e4m3_to_f16(at_top);
+    using U16 [[gnu::vector_size(kVectorBytes)]] = std::uint16_t;
     constexpr int kGap = 5 - kExponentBits;
-    constexpr std::uint32_t kKept = 0x8000U | (((1U << (kBits - 1)) - 1) << (16 - kBits - kGap));
-    return as<U32>(as<I16>(at_top) >> kGap) & (kKept * 0x10001U);
+    constexpr std::uint16_t kKept = 0x8000U | (((1U << (kBits - 1)) - 1) << (16 - kBits - kGap));
+    const U16 shifted = as<U16>(as<I16>(at_top) >> kGap);
+    if constexpr (kCode == Code::e4m3) return as<U32>(e4m3_to_f16(shifted & 0xFF80));
+    return as<U32>(shifted & kKept);
   }
 };
 
@@ -179,11 +236,6 @@ void with_float_decoder(const Weights& weights, const Body& body) {
     default: break;
   }
   body(FloatTableDecoder(weights));
-}
-
-/// What the scales must be multiplied by, for `with_float_decoder`.
-inline float float_unit(const Weights& weights) {
-  return floats_come_from_bytes(weights) ? weights.unit : 1;
 }
 
 }  // namespace nybble::cpu::NYBBLE_PATH

@@ -9,7 +9,7 @@
 namespace nybble::cpu::NYBBLE_PATH {
 
 struct alignas(kCacheLine) SummedRow {
-  static constexpr int kCols = 512;
+  static constexpr int kCols = kFusedSlabCols;
   float values[kCols];
   struct {
     float sum;  ///< Set only if the weights have biases.
@@ -33,42 +33,64 @@ inline void prepare_summed(const Weights& weights, MatrixView row, std::byte* pr
 /// Multiplies codes' values as they are decoded, and scales each step's sum.
 template <class Decoder>
 struct FusedFloatKernel {
+  using Zero = Decoder::Zero;
   const Weights& weights;
   const Slab& slab;
   const StepTerms* terms;
   Decoder decoder;
 
   template <int kRows, int kPanels>
-  [[gnu::flatten, gnu::noinline]] void run(const Tile<SummedRow>& tile, int first) const {
-    for_each_step<kPanels>(
-        weights, slab, tile, first, [&](std::size_t step, const auto& for_each_chunk) {
-          F32 zeros[kPanels];
-          unroll<kPanels>([&](int p) { zeros[p] = zero_of(weights, terms[step], first + p); });
-          F32 sums[kRows][kPanels];
-          unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] = F32{}; });
-          for_each_chunk([&](const std::byte* const* codes, std::size_t chunk) {
-            unroll<kChunkCols>([&](int k) {
-              F32 w[kPanels];
-              unroll<kPanels>([&](int p) { w[p] = decoder.value({codes[p], chunk}, k, zeros[p]); });
-              unroll<kRows, kPanels>([&](int r, int p) {
-                const float* x = tile.rows[r].values + (chunk * kChunkCols);
-                sums[r][p] = mul_add(w[p], splat(x[k]), sums[r][p]);
-              });
-            });
-          });
-          if constexpr (Decoder::kUnit != 1) {
-            unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] *= Decoder::kUnit; });
-          }
-          add_step(tile, first, terms[step], step, weights.has_biases, sums);
+  [[gnu::flatten, gnu::noinline]] void run(const Tile<SummedRow> tile, int first) const {
+    if constexpr (kPanels == kStripPanels) first = 0;
+    const FusedFloatKernel kernel = *this;
+    const auto step_body = [&](std::size_t step, const auto& for_each_run) {
+      const StepTerms& step_terms = kernel.terms[step];
+      Zero zeros[kPanels];
+      unroll<kPanels>([&](int p) { zeros[p] = Zero(zero_of(weights, step_terms, first + p)); });
+      F32 sums[kRows][kPanels];
+      unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] = F32{}; });
+      for_each_run([&](Run run) { kernel.multiply(tile.rows, run, zeros, sums); });
+      if constexpr (Decoder::kUnit != 1) {
+        unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] *= Decoder::kUnit; });
+      }
+      add_step(tile, first, step_terms, step, weights.has_biases, sums);
+    };
+    for_each_step<kPanels>(weights, slab, tile, first, step_body);
+  }
+
+  template <int kRows, int kPanels>
+  void multiply(const SummedRow* rows, Run run, const Zero* zeros,
+                F32 (&sums)[kRows][kPanels]) const {
+    const auto weight = [&](int p, int i) {
+      return decoder.value({run.codes[p], run.chunk}, Decoder::column(i), zeros[p]);
+    };
+    const auto x = [&](int r, int i) {
+      return splat((rows[r].values + (run.chunk * kChunkCols))[Decoder::column(i)]);
+    };
+    if constexpr (kRows == 1) {
+      // A few activations take fewer registers than every panel's half-decoded codes.
+      unroll<kChunkQuads, kPanels>([&](int quad, int p) {
+        unroll<kQuadCols>([&](int col) {
+          const int i = (quad * kQuadCols) + col;
+          sums[0][p] = accumulate(weight(p, i), x(0, i), sums[0][p]);
         });
+      });
+    } else {
+      unroll<kChunkCols>([&](int i) {
+        F32 w[kPanels];
+        unroll<kPanels>([&](int p) { w[p] = weight(p, i); });
+        unroll<kRows, kPanels>(
+            [&](int r, int p) { sums[r][p] = accumulate(w[p], x(r, i), sums[r][p]); });
+      });
+    }
   }
 };
 
 inline void multiply_fused(const Weights& weights, const Slab& slab, Rows rows) {
   // Decoding needs the other registers.
-  constexpr int kFusedAccumulators = kAccumulators / 3;
+  constexpr int kFusedAccumulators = 8;
   StepTerms terms[SummedRow::kCols / kChunkCols];
-  read_terms(weights, slab, float_unit(weights), terms);
+  read_float_terms(weights, slab, terms);
   const Prefetcher prefetcher(weights, slab, ceil_div(rows.count, kFewRows));
   with_float_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
     for_each_tile<SummedRow, kFewRows, kFusedAccumulators>(
@@ -79,7 +101,7 @@ inline void multiply_fused(const Weights& weights, const Slab& slab, Rows rows) 
 struct F32Math {
   static constexpr int kLaneCols = 1;
   static F32 join(const F32* columns) { return columns[0]; }
-  static F32 mul_add(F32 w, F32 x, F32 sum) { return NYBBLE_PATH::mul_add(w, x, sum); }
+  static F32 mul_add(F32 w, F32 x, F32 sum) { return accumulate(w, x, sum); }
 };
 
 using F32Row = PlainRow<F32Math, kMaxStepCols>;

@@ -28,79 +28,104 @@ struct Int8Kernel {
   Source source;
 
   template <int kRows, int kPanels, class Row>
-  [[gnu::flatten, gnu::noinline]] void run(const Tile<Row>& tile, int first) const {
+  [[gnu::flatten, gnu::noinline]] void run(const Tile<Row> tile, int first) const {
     if constexpr (kPanels == kStripPanels) first = 0;
-    const Row* rows = tile.rows;
-    const Source quads = source;
-    for_each_step<kPanels>(
-        weights, slab, tile, first, [&](std::size_t step, const auto& for_each_chunk) {
-          AnyDot dots[kRows][kPanels];
-          unroll<kRows, kPanels>(
-              [&](int r, int p) { dots[r][p] = AnyDot(splat(rows[r].steps[step].start)); });
-          for_each_chunk([&](const std::byte* const* codes, std::size_t chunk) {
-            unroll<kChunkQuads>([&](int quad) {
-              U32 w[kPanels];
-              unroll<kPanels>(
-                  [&](int p) { w[p] = quad_from(quads, {codes[p], chunk}, quad, first + p); });
-              unroll<kRows, kPanels>([&](int r, int p) {
-                const std::int32_t* x = rows[r].quads + (chunk * kChunkQuads);
-                dots[r][p].add(w[p], splat(x[quad]), quad);
-              });
-            });
-          });
-
-          F32 products[kRows][kPanels];
-          unroll<kRows, kPanels>(
-              [&](int r, int p) { products[r][p] = to_float(dots[r][p].total()); });
-          if (weights.has_zeros) {
-            // All of this is below 2^24, so the zero comes off exactly.
-            unroll<kRows, kPanels>([&](int r, int p) {
-              const F32 sum = splat(rows[r].steps[step].negated_code_sum);
-              products[r][p] = mul_add(terms[step].zero[first + p], sum, products[r][p]);
-            });
+    // Where totals and runs' sums do not both fit in registers, the totals wait in memory.
+    constexpr bool kParks = AnyDot::kWidens && 2 * kRows * kPanels >= kAccumulators;
+    const Int8Kernel kernel = *this;
+    const auto step_body = [&](std::size_t step, const auto& for_each_run) {
+      const auto start = [&](int r) { return splat(tile.rows[r].steps[step].start); };
+      AnyDot dots[kRows][kPanels];
+      I32 totals[kRows][kPanels];
+      if constexpr (kParks) {
+        I32 parked[kRows][kPanels];
+        for_each_run([&](Run run) {
+          unroll<kRows, kPanels>([&](int r, int p) { dots[r][p] = AnyDot(I32{}); });
+          kernel.multiply(tile.rows, first, run, dots);
+          unroll<kRows, kPanels>([&](int r, int p) { totals[r][p] = dots[r][p].total(); });
+          auto* const memory = opaque(&parked[0]);
+          if (run.opens_step) {
+            unroll<kRows, kPanels>([&](int r, int p) { totals[r][p] += start(r); });
+          } else {
+            unroll<kRows, kPanels>([&](int r, int p) { totals[r][p] += memory[r][p]; });
           }
-          unroll<kRows, kPanels>(
-              [&](int r, int p) { products[r][p] *= rows[r].steps[step].scale; });
-          add_step(tile, first, terms[step], step, weights.has_biases, products);
+          if (!run.closes_step)
+            unroll<kRows, kPanels>([&](int r, int p) { memory[r][p] = totals[r][p]; });
         });
+      } else {
+        unroll<kRows, kPanels>([&](int r, int p) { dots[r][p] = AnyDot(start(r)); });
+        for_each_run([&](Run run) { kernel.multiply(tile.rows, first, run, dots); });
+        unroll<kRows, kPanels>([&](int r, int p) { totals[r][p] = dots[r][p].total(); });
+      }
+      add_dots(kernel.weights, tile, first, kernel.terms[step], step, totals);
+    };
+    for_each_step<kPanels, AnyDot::kChunks>(weights, slab, tile, first, step_body);
+  }
+
+  template <int kRows, int kPanels, class Row>
+  void multiply(const Row* rows, int first, Run run, AnyDot (&dots)[kRows][kPanels]) const {
+    unroll<AnyDot::kChunks * kChunkQuads>([&](int quad) {
+      U32 w[kPanels];
+      unroll<kPanels>([&](int p) {
+        const Chunk chunk = {run.codes[p], run.chunk + (quad / kChunkQuads)};
+        w[p] = quad_from(source, chunk, quad % kChunkQuads, first + p);
+      });
+      unroll<kRows, kPanels>([&](int r, int p) {
+        const std::int32_t* x = rows[r].quads + (run.chunk * kChunkQuads);
+        dots[r][p].add(w[p], splat(x[quad]), quad);
+      });
+    });
   }
 };
+
+/// Calls `body(kernel)`, whose runs are as long as the steps allow.
+template <int kBits, class Source, class Body>
+void with_int8_kernel(const Weights& weights, const Slab& slab, const StepTerms* terms,
+                      Source source, const Body& body) {
+  if (weights.step_cols == kChunkCols)
+    return body(Int8Kernel<Source, Dot<kBits, 1>>{weights, slab, terms, source});
+  body(Int8Kernel<Source, Dot<kBits, 2>>{weights, slab, terms, source});
+}
 
 template <class Row>
 void multiply_fused_int8(const Weights& weights, const Slab& slab, Rows rows) {
   // Decoding needs the other registers.
   constexpr int kFusedAccumulators = kDotAccumulators * 2 / 3;
   StepTerms terms[Row::kCols / kChunkCols];
-  read_terms(weights, slab, weights.unit, terms);
+  read_terms(weights, slab, terms);
   const Prefetcher prefetcher(weights, slab, ceil_div(rows.count, kFewRows));
   with_byte_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
-    const Int8Kernel<Decoder, Dot<Decoder::kBits>> kernel = {weights, slab, terms, decoder};
-    for_each_tile<Row, kFewRows, kFusedAccumulators>(slab, rows, prefetcher, kernel);
+    with_int8_kernel<Decoder::kBits>(weights, slab, terms, decoder, [&](const auto& kernel) {
+      for_each_tile<Row, kFewRows, kFusedAccumulators>(slab, rows, prefetcher, kernel);
+    });
   });
 }
 
 template <class Row>
 void multiply_decoded_int8(const Weights& weights, const Slab& slab, Rows rows) {
   StepTerms terms[Row::kCols / kChunkCols];
-  read_terms(weights, slab, weights.unit, terms);
+  read_terms(weights, slab, terms);
   alignas(kCacheLine) DecodedQuad decoded[Row::kCols / kQuadCols];
   with_byte_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
     Prefetcher prefetcher(weights, slab, 1 + ceil_div(rows.count, kDotRows));
     decode_quads(slab, decoder, prefetcher, decoded);
     prefetcher.skip(slab.chunks);
-    const Int8Kernel<DecodedQuads, Dot<Decoder::kBits>> kernel = {weights, slab, terms, {decoded}};
-    for_each_tile<Row, kDotRows, kDotAccumulators>(slab, rows, prefetcher, kernel);
+    with_int8_kernel<Decoder::kBits>(
+        weights, slab, terms, DecodedQuads{decoded}, [&](const auto& kernel) {
+          for_each_tile<Row, kDotRows, kDotAccumulators>(slab, rows, prefetcher, kernel);
+        });
   });
 }
 
-using FewInt8Row = QuantizedRow<512>;
+using FewInt8Row = QuantizedRow<kFusedSlabCols>;
 using ManyInt8Row = QuantizedRow<std::min(512, 4096 / kLanes)>;
+inline constexpr int kByteShift = Dot<8, 1>::kShift;
 
 inline constexpr Loops kInt8Loops = {
-    .few_rows = {FewInt8Row::kCols, sizeof(FewInt8Row), 1, 64, prepare_quantized<FewInt8Row>,
-                 multiply_fused_int8<FewInt8Row>},
-    .many_rows = {ManyInt8Row::kCols, sizeof(ManyInt8Row), 1, 288, prepare_quantized<ManyInt8Row>,
-                  multiply_decoded_int8<ManyInt8Row>},
+    .few_rows = {FewInt8Row::kCols, sizeof(FewInt8Row), 1, 64,
+                 prepare_quantized<FewInt8Row, kByteShift>, multiply_fused_int8<FewInt8Row>},
+    .many_rows = {ManyInt8Row::kCols, sizeof(ManyInt8Row), 1, 288,
+                  prepare_quantized<ManyInt8Row, kByteShift>, multiply_decoded_int8<ManyInt8Row>},
     .most_few_rows = 2 * kFewRows};
 
 }  // namespace nybble::cpu::NYBBLE_PATH

@@ -18,7 +18,8 @@ class Prefetcher {
   /// Does the share of `chunks` chunks of one turn, for these panels.
   template <int kPanels>
   void advance(const std::byte* const* codes, std::ptrdiff_t chunks = 1) {
-    for (due_ += pace_ * chunks; next_ < due_; next_ += kCacheLine) {
+    // Opaque, or the compiler works out the counters' last values a second time.
+    for (due_ = opaque(due_ + (pace_ * chunks)); next_ < due_; next_ = opaque(next_ + kCacheLine)) {
       unroll<kPanels>([&](int p) { prefetch(codes[p], next_); });
     }
   }

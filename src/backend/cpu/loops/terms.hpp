@@ -55,9 +55,14 @@ template <class Body>
 }
 
 inline F32 e8m0_scale(U32 bytes) {
-  const U32 bits = bytes << 23;
-  // The top bit of the mantissa turns 0 into the subnormal 2^-127, and infinity into NaN.
-  return as<F32>(as<I32>((bytes + 1) & 0xFE) == 0 ? bits | (1U << 22) : bits);
+  const I32 bits = as<I32>(bytes << 23);
+  const F32 power = as<F32>(bits > (1 << 22) ? bits : 1 << 22);  // 0 is the subnormal 2^-127.
+  return mul_add(power, F32{}, power);                           // 255 is NaN, not infinity.
+}
+
+inline F32 e4m3_scale(const std::byte* bytes) {
+  const Halves halves = e4m3_to_f16(read_i8_halves(bytes) << 7);
+  return read_f16(&halves) * 0x1p8F;
 }
 
 inline F32 nested_scale(const Weights& weights, std::int64_t groups, const Record& record) {
@@ -73,10 +78,10 @@ inline F32 nested_scale(const Weights& weights, std::int64_t groups, const Recor
          load<float>(weights.data + layout.nested_offset);
 }
 
-inline void read_scales(const Weights& weights, const Slab& slab, float unit, StepTerms* terms) {
+inline void read_scales(const Weights& weights, const Slab& slab, StepTerms* terms) {
   const auto set = [&](const auto& scale_of) {
     for_each_record(weights, slab, terms, [=](const Record& record, StepTerms& step, int p) {
-      step.scale[p] = scale_of(record) * unit;
+      step.scale[p] = scale_of(record);
     });
   };
   switch (weights.format().scale) {
@@ -85,16 +90,10 @@ inline void read_scales(const Weights& weights, const Slab& slab, float unit, St
     case Scale::bf16:
       set([&](const Record& r) { return read_floats(r.scales, DType::bf16); });
       break;
-    case Scale::e4m3:
-      set([&](const Record& r) {
-        return from_f16(e4m3_to_f16(read_u8(r.scales) << 8), 0) * 0x1p8F;
-      });
-      break;
+    case Scale::e4m3: set([&](const Record& r) { return e4m3_scale(r.scales); }); break;
     case Scale::e8m0: set([&](const Record& r) { return e8m0_scale(read_u8(r.scales)); }); break;
     case Scale::block_int8:
-      set([&](const Record& r) {
-        return read_f16(r.header) * to_float(as<I32>(read_u8(r.scales) << 24) >> 24);
-      });
+      set([&](const Record& r) { return read_f16(r.header) * to_float(read_i8(r.scales)); });
       break;
     case Scale::block_uint4:
       set([&](const Record& r) { return read_f16(r.header) * to_float(read_u8(r.scales) & 15); });
@@ -153,15 +152,24 @@ inline void read_offsets(const Weights& weights, const Slab& slab, StepTerms* te
   }
 }
 
-/// Fills one `StepTerms` for each step of the slab, with scales `unit` times the stored ones.
-inline void read_terms(const Weights& weights, const Slab& slab, float unit, StepTerms* terms) {
+/// Fills one `StepTerms` for each step of the slab.
+inline void read_terms(const Weights& weights, const Slab& slab, StepTerms* terms) {
   const RecordShape& record = weights.layout.record;
-  const unsigned bytes = (slab.steps * record.bytes) + (2 * record.header_bytes);
+  const unsigned blocks = (slab.steps_ahead >> record.block_shift) + 1;
+  const unsigned bytes = (slab.steps_ahead * record.bytes) + (blocks * record.header_bytes);
   for (unsigned at = 0; at < bytes + kCacheLine - 1; at += kCacheLine) {
     unroll<kStripPanels>([&](int p) { prefetch(slab.records[p], slab.records_ahead + at); });
   }
-  read_scales(weights, slab, unit, terms);
+  read_scales(weights, slab, terms);
   read_offsets(weights, slab, terms);
+}
+
+/// The same, for the decoders of `with_float_decoder`.
+inline void read_float_terms(const Weights& weights, const Slab& slab, StepTerms* terms) {
+  read_terms(weights, slab, terms);
+  if (!floats_come_from_bytes(weights) || weights.unit == 1) return;
+  for (StepTerms& step : std::span(terms, slab.steps))
+    unroll<kStripPanels>([&, unit = weights.unit](int p) { step.scale[p] *= unit; });
 }
 
 }  // namespace nybble::cpu::NYBBLE_PATH

@@ -7,6 +7,9 @@
 
 namespace nybble::cpu::NYBBLE_PATH {
 
+/// Where weights are decoded in registers, a slab need only be long enough to pay for its set-up.
+inline constexpr int kFusedSlabCols = kLanes < 16 ? 1024 : 512;
+
 /// One row's sums with a strip.
 using StripSums = F32[kStripPanels];
 
@@ -62,9 +65,17 @@ void for_each_tile(const Slab& slab, Rows rows, Prefetcher prefetcher, const Ker
   }
 }
 
-/// Calls `body(step, for_each_chunk)` for each step of the slab. `for_each_chunk(inner)` calls
-/// `inner(the tile's panels' codes, chunk)` for each chunk of that step, and prefetches.
-template <int kPanels, class Row, class Body>
+/// Some chunks of a step that are multiplied in one go.
+struct Run {
+  const std::byte* const* codes;  ///< Of the tile's panels.
+  std::size_t chunk;
+  bool opens_step;
+  bool closes_step;
+};
+
+/// Calls `body(step, for_each_run)` for each step of the slab. `for_each_run(inner)` calls
+/// `inner(run)` for each `kChunks` chunks of that step, and prefetches.
+template <int kPanels, int kChunks = 1, class Row, class Body>
 void for_each_step(const Weights& weights, const Slab& slab, const Tile<Row>& tile, int first,
                    const Body& body) {
   const std::byte* codes[kPanels];
@@ -72,14 +83,15 @@ void for_each_step(const Weights& weights, const Slab& slab, const Tile<Row>& ti
   Prefetcher prefetcher = tile.prefetcher;
   const std::size_t chunks = slab.chunks;
   const std::size_t step_chunks = static_cast<unsigned>(weights.step_cols) / kChunkCols;
-  std::size_t chunk = 0;
-  for (std::size_t step = 0, steps = slab.steps; step < steps; ++step) {
+  for (std::size_t step = 0, chunk = 0; chunk != chunks; ++step) {
     body(step, [&](const auto& inner) {
+      const std::size_t begin = chunk;
       const std::size_t end = std::min(chunk + step_chunks, chunks);
       do {
-        prefetcher.advance<kPanels>(codes);
-        inner(codes, chunk);
-      } while (++chunk != end);
+        prefetcher.advance<kPanels>(codes, kChunks);
+        inner(Run{codes, chunk, chunk == begin, chunk + kChunks == end});
+        chunk += kChunks;
+      } while (chunk != end);
     });
   }
 }
@@ -89,9 +101,8 @@ void for_each_step(const Weights& weights, const Slab& slab, const Tile<Row>& ti
 template <class Row, int kRows, int kPanels>
 void add_step(const Tile<Row>& tile, int first, const StepTerms& terms, std::size_t step,
               bool has_biases, F32 (&products)[kRows][kPanels]) {
-  StripSums* sums = tile.sums;
   // Or the compiler tries to keep the sums in registers too, and copies them to the stack.
-  asm volatile("" : "+r"(sums));
+  StripSums* sums = opaque(tile.sums);
   unroll<kRows, kPanels>([&](int r, int p) {
     products[r][p] = mul_add(products[r][p], terms.scale[first + p], sums[r][first + p]);
   });

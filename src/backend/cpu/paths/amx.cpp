@@ -70,7 +70,7 @@ void multiply(const Weights& weights, const Slab& slab, Rows rows) {
   // Decoding takes about as long as this many tiles of rows.
   constexpr int kDecodingTurns = 3;
   StepTerms terms[Row::kCols / kChunkCols];
-  read_terms(weights, slab, float_unit(weights), terms);
+  read_float_terms(weights, slab, terms);
   const int tiles = ceil_div(rows.count, 2 * kTileRows);
   RangePrefetcher next_rows(rows.ahead, tiles * slab.chunks);
   _tile_loadconfig(&kTileConfig);

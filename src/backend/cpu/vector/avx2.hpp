@@ -11,6 +11,12 @@ inline constexpr int kManyRows = 6;
 
 inline F32 mul_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
+/// With the intrinsic, GCC moves sums between registers until it runs out of them.
+inline F32 accumulate(F32 a, F32 b, F32 sum) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+
 inline U32 permute(U32 source, U32 index) {
   return as<U32>(_mm256_permutevar8x32_epi32(as<__m256i>(source), as<__m256i>(index)));
 }
@@ -39,6 +45,10 @@ inline __m128i halves(U32 pairs, int half) {
 }
 
 inline U32 read_u8(const void* from) { return as<U32>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
+inline I32 read_i8(const void* from) { return as<I32>(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
+inline Halves read_i8_halves(const void* from) {
+  return as<Halves>(_mm_cvtepi8_epi16(_mm_loadu_si64(from)));
+}
 inline U32 read_u16(const void* from) {
   return as<U32>(_mm256_cvtepu16_epi32(read<__m128i>(from)));
 }

@@ -11,6 +11,12 @@ inline constexpr int kManyRows = 6;
 
 inline F32 mul_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
+/// With the intrinsic, GCC moves sums between registers until it runs out of them.
+inline F32 accumulate(F32 a, F32 b, F32 sum) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
 inline U32 permute(U32 source, U32 index) {
   return as<U32>(_mm512_permutexvar_epi32(as<__m512i>(index), as<__m512i>(source)));
 }
@@ -24,6 +30,10 @@ inline U32 look_up_bytes(const std::uint8_t* table, U32 bytes) {
 }
 
 inline U32 read_u8(const void* from) { return as<U32>(_mm512_cvtepu8_epi32(read<__m128i>(from))); }
+inline I32 read_i8(const void* from) { return as<I32>(_mm512_cvtepi8_epi32(read<__m128i>(from))); }
+inline Halves read_i8_halves(const void* from) {
+  return as<Halves>(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+}
 inline U32 read_u16(const void* from) {
   return as<U32>(_mm512_cvtepu16_epi32(read<__m256i>(from)));
 }

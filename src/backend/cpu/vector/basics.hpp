@@ -12,6 +12,8 @@ using F32 [[gnu::vector_size(kVectorBytes)]] = float;
 using I32 [[gnu::vector_size(kVectorBytes)]] = std::int32_t;
 using U32 [[gnu::vector_size(kVectorBytes)]] = std::uint32_t;
 using I16 [[gnu::vector_size(kVectorBytes)]] = std::int16_t;
+/// 16 bits for each lane.
+using Halves [[gnu::vector_size(kVectorBytes / 2)]] = std::uint16_t;
 
 /// The same bits as another type.
 template <class To, class From>
@@ -29,6 +31,13 @@ template <class Vector>
 template <class Vector>
 [[gnu::always_inline]] inline void write(void* to, Vector vector) {
   std::memcpy(to, &vector, sizeof vector);
+}
+
+/// The same integer or pointer, of which the compiler then knows nothing.
+template <class Scalar>
+[[gnu::always_inline]] inline Scalar opaque(Scalar value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 /// Brings a line into L2. Prefetching into L1 would hold one of its few fill buffers for longer.

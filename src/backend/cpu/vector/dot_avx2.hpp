@@ -14,6 +14,8 @@ class PairDot {
  public:
   /// Even one pair of full bytes overflows, so those are made signed and give A their sign.
   static constexpr int kShift = kQuads == 1 ? 128 : 0;
+  static constexpr int kChunks = ceil_div(kQuads, kChunkQuads);
+  static constexpr bool kWidens = true;
 
   PairDot() = default;
   explicit PairDot(I32 start) : total_(start), pairs_{} {}
@@ -42,7 +44,8 @@ class PairDot {
   I16 pairs_;
 };
 
-template <int kBits>
-using Dot = PairDot<std::clamp(128 >> kBits, 1, kChunkQuads)>;
+/// Narrower codes than 4 bits mostly come in groups of 16, and get no longer runs.
+template <int kBits, int kMostChunks>
+using Dot = PairDot<std::clamp(128 >> kBits, 1, (kBits == 4 ? kMostChunks : 1) * kChunkQuads)>;
 
 }  // namespace nybble::cpu::NYBBLE_PATH

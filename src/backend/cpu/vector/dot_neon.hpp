@@ -11,6 +11,8 @@ template <bool kFullBytes>
 class SignedDot {
  public:
   static constexpr int kShift = kFullBytes ? 128 : 0;
+  static constexpr int kChunks = 1;
+  static constexpr bool kWidens = false;
 
   SignedDot() = default;
   explicit SignedDot(I32 start) : total_(start) {}
@@ -25,7 +27,7 @@ class SignedDot {
   I32 total_;
 };
 
-template <int kBits>
+template <int kBits, int kMostChunks>
 using Dot = SignedDot<kBits == 8>;
 
 }  // namespace nybble::cpu::NYBBLE_PATH

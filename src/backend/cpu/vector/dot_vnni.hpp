@@ -10,13 +10,15 @@ inline constexpr int kDotRows = kManyRows;
 class VnniDot {
  public:
   static constexpr int kShift = 0;
+  static constexpr int kChunks = 1;
+  static constexpr bool kWidens = false;
 
   VnniDot() = default;
-  explicit VnniDot(I32 start) : total_(start) {}
+  explicit VnniDot(I32 start) : total_(as<F32>(start)) {}
 
   // With the intrinsic, GCC copies every sum to another register and back.
   void add(U32 codes, I32 activations, int /*quad*/) {
-    I32 total = total_;
+    F32 total = total_;
 #if NYBBLE_LANES == 16
     asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(codes), "v"(activations));
 #else
@@ -24,13 +26,13 @@ class VnniDot {
 #endif
     total_ = total;
   }
-  [[nodiscard]] I32 total() const { return total_; }
+  [[nodiscard]] I32 total() const { return as<I32>(total_); }
 
  private:
-  I32 total_;
+  F32 total_;  ///< The type that it ends as, or GCC keeps a copy in each.
 };
 
-template <int kBits>
+template <int kBits, int kMostChunks>
 using Dot = VnniDot;
 
 }  // namespace nybble::cpu::NYBBLE_PATH

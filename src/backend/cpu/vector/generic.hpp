@@ -15,6 +15,8 @@ inline constexpr int kManyRows = 4;
 
 /// a * b + c, fused or not.
 inline F32 mul_add(F32 a, F32 b, F32 c) { return (a * b) + c; }
+/// The same, for a sum that stays in its register throughout a loop.
+inline F32 accumulate(F32 a, F32 b, F32 sum) { return mul_add(a, b, sum); }
 
 /// Lane i of the result is lane `index[i]` of the source.
 inline U32 permute(U32 source, U32 index) {
@@ -24,6 +26,12 @@ inline U32 permute(U32 source, U32 index) {
 // Between lanes and `kLanes` narrower integers in memory. Writing keeps the low bits.
 inline U32 read_u8(const void* from) {
   return each_lane<U32>([&](int i) { return load<std::uint8_t>(from, i); });
+}
+inline I32 read_i8(const void* from) {
+  return each_lane<I32>([&](int i) { return load<std::int8_t>(from, i); });
+}
+inline Halves read_i8_halves(const void* from) {
+  return each_lane<Halves>([&](int i) { return load<std::int8_t>(from, i); });
 }
 inline U32 read_u16(const void* from) {
   return each_lane<U32>([&](int i) { return load<std::uint16_t>(from, i); });
@@ -81,13 +89,16 @@ inline U32 look_up_bytes(const std::uint8_t* table, U32 bytes) {
   return as<U32>(each);
 }
 
-// A layer with int8 arithmetic also has `write_u8`, and this, for codes of `kBits` bits:
+// A layer with int8 arithmetic also has `write_u8`, and this, for codes of `kBits` bits in steps
+// that are multiples of `kMostChunks` chunks:
 //
-//     template <int kBits> class Dot {
-//       static constexpr int kShift;   // Is taken off every code.
+//     template <int kBits, int kMostChunks> class Dot {
+//       static constexpr int kShift;    // Is taken off every code.
+//       static constexpr int kChunks;   // The length of a run.
+//       static constexpr bool kWidens;  // Whether a run's sum needs a register beside the total.
 //       explicit Dot(I32 start);
 //       void add(U32 codes, I32 activations, int quad);   // Four products in each lane.
-//       I32 total() const;                                // Valid after a chunk's last quad.
+//       I32 total() const;                                // Valid after a run's last quad.
 //     };
 
 }  // namespace nybble::cpu::NYBBLE_PATH

@@ -10,6 +10,7 @@ inline constexpr int kFewRows = 4;
 inline constexpr int kManyRows = 5;
 
 inline F32 mul_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+inline F32 accumulate(F32 a, F32 b, F32 sum) { return mul_add(a, b, sum); }
 
 /// For each lane, the numbers of the four bytes of element `index`.
 inline uint8x16_t byte_numbers(U32 index) {
@@ -27,6 +28,10 @@ inline U32 look_up_bytes(const std::uint8_t* table, U32 bytes) {
 inline U32 read_u8(const void* from) {
   return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<std::uint32_t>(from)))));
 }
+inline Halves read_i8_halves(const void* from) {
+  return as<Halves>(vget_low_s16(vmovl_s8(vcreate_s8(load<std::uint32_t>(from)))));
+}
+inline I32 read_i8(const void* from) { return vmovl_s16(as<int16x4_t>(read_i8_halves(from))); }
 inline U32 read_u16(const void* from) { return vmovl_u16(read<uint16x4_t>(from)); }
 inline void write_u8(void* to, U32 lanes) {
   const uint16x4_t narrow = vmovn_u32(lanes);
