@@ -10,6 +10,7 @@
 #   make test-blackwell      on such a GPU, verify and time the block-scaled kernel
 #   make test-xe             run the Intel GPU kernels on the CPU, and check their machine code
 #   make bench-xe            verify and time them on an Intel GPU
+#   make test-windows        build the CPU library with MinGW, and run its tests under Wine
 #   make test-oracles        test with the formats' libraries, torch and ONNX Runtime; installs 6 GB
 #   make lint                check format and style;  make format  mends the former
 #
@@ -38,7 +39,7 @@ configure = cmake --preset $(PRESET) --log-level=WARNING -DNYBBLE_CUDA=$(CUDA) \
             $(if $(filter ON,$(2)),-DPython_EXECUTABLE="$$(command -v python3)") $(OPTIONS) > /dev/null
 
 .PHONY: build demo test test-gpu test-emulated test-cuda-emulated test-sass test-blackwell test-xe \
-        bench-xe test-oracles build-tests lint format clean
+        bench-xe test-windows test-oracles build-tests lint format clean
 
 build:
 	@scripts/setup.sh build $(toolkit)
@@ -117,6 +118,10 @@ bench-xe:
 	NYBBLE_REQUIRE_XE=1 $(ctest) -R '^xe.gpu'
 	$(nybble) bench --device xe --formats int4-g128,int4-g128-zp,int8-g128,nf4,mxfp4,nvfp4 \
 	  --shapes 4096x4096,14336x4096 --m 1,8,64,512,2048
+
+test-windows:
+	@scripts/setup.sh build windows
+	@scripts/windows.sh $(JOBS)
 
 test-oracles: build-tests
 	scripts/oracles.sh $(folder)

@@ -124,6 +124,12 @@ set_up_emulation() {
   [[ -d /usr/src/googletest ]] || apt_install googletest
 }
 
+set_up_windows() {
+  has x86_64-w64-mingw32-g++-posix || apt_install g++-mingw-w64-x86-64-posix
+  has wine || apt_install wine wine64
+  [[ -d /usr/src/googletest ]] || apt_install googletest
+}
+
 set_up_ci() { has ccache || apt_install ccache; }
 
 # `python` must come last: an earlier job may create the .venv that it then has to fill.

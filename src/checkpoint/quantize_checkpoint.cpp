@@ -47,9 +47,11 @@ class Staging {
   }
 
   void publish() const {
-    const std::vector<fs::path> files(fs::directory_iterator(folder_), fs::directory_iterator{});
-    for (const fs::path& file : files) os::flush_to_disk(file);
+    for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder_)) {
+      if (entry.is_regular_file()) os::flush_to_disk(entry);
+    }
     if (existed_) {
+      const std::vector<fs::path> files(fs::directory_iterator(folder_), fs::directory_iterator{});
       for (const fs::path& file : files) fs::rename(file, destination_ / file.filename());
     } else {
       fs::rename(folder_, destination_);

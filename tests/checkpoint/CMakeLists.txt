@@ -1,5 +1,9 @@
 nybble_test_program(checkpoint_test checkpoint_test.cpp sample_files.cpp)
 add_test(NAME checkpoint COMMAND checkpoint_test --gtest_brief=1)
+if(MINGW)
+  # Its standard library cannot make symbolic links.
+  set_tests_properties(checkpoint PROPERTIES ENVIRONMENT GTEST_FILTER=-*Links*)
+endif()
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # The readers are compiled again, with sanitizers and assertions, and without any kernel.

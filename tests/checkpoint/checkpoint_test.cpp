@@ -431,6 +431,7 @@ TEST_F(Quantizing, WritesWhatQuantizeGives) {
   const Checkpoint source(folder.path());
   for (const char* format : {"int2-g16", "int3-g32-zp", "int4-g128", "int5", "int6-zp", "int8",
                              "mxfp4", "mxfp6-e2m3", "mxfp8", "fp8", "fp8-block"}) {
+    fs::remove_all(result);
     const QuantizeReport report = run(format);
     const Checkpoint written(result);
     for (const auto& [name, chosen, note] : report.layers) {
@@ -444,7 +445,6 @@ TEST_F(Quantizing, WritesWhatQuantizeGives) {
     }
     EXPECT_EQ(written.find("h.0.q_proj")->kind, LayerKind::quantized) << format;
     EXPECT_EQ(written.find("embed")->kind, LayerKind::floating);
-    fs::remove_all(result);
   }
 }
 
@@ -492,10 +492,14 @@ TEST_F(Quantizing, LeavesNothingBehindIfStopped) {
   EXPECT_TRUE(fs::is_empty(results.path()));
 }
 
+TEST_F(Quantizing, OverwritesNothingThroughLinks) {
+  fs::create_symlink(folder.path(), result);
+  EXPECT_TRUE(refuses([&] { run("int4"); }, {"exists"}));
+}
+
 TEST_F(Quantizing, OverwritesNothing) {
   const Format int4 = Format::parse("int4");
-  fs::create_symlink(folder.path(), results / "link");
-  for (const fs::path& taken : {folder.path(), folder / "config.json", results / "link"}) {
+  for (const fs::path& taken : {folder.path(), folder / "config.json"}) {
     EXPECT_TRUE(refuses([&] { quantize_checkpoint(folder.path(), taken, int4); }, {"exists"}));
   }
   EXPECT_TRUE(

@@ -9,7 +9,7 @@
 namespace nybble {
 namespace {
 
-constexpr const char* kAssertion = "[Aa]ssertion";
+constexpr const char* kAssertion = "ssertion";
 
 TEST(BoundsDeathTest, AGridRefusesWhatLiesOutsideItsShape) {
   std::array<int, 8> elements = {0, 1, 2, 3, 4, 5, 6, 7};

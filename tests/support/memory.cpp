@@ -1,27 +1,57 @@
 #include "support/memory.hpp"
 
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <sys/mman.h>
 #include <unistd.h>
+#endif
 
 #include <algorithm>
-#include <cerrno>
-#include <system_error>
+#include <new>
 
 namespace nybble::test {
 namespace {
 
 constexpr std::size_t kDeviceMargin = 4096;
 
+#ifdef _WIN32
+
+std::size_t page_size() { return 4096; }
+
+std::shared_ptr<void> reserve(std::size_t size) {
+  void* start = VirtualAlloc(nullptr, size, MEM_RESERVE, PAGE_NOACCESS);
+  if (start == nullptr) throw std::bad_alloc();
+  return {start, [](void* pages) { VirtualFree(pages, 0, MEM_RELEASE); }};
+}
+
+void open_up(std::span<std::byte> pages) {
+  VirtualAlloc(pages.data(), pages.size(), MEM_COMMIT, PAGE_READWRITE);
+}
+
+#else
+
+std::size_t page_size() { return sysconf(_SC_PAGESIZE); }
+
+std::shared_ptr<void> reserve(std::size_t size) {
+  void* start = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+  return {start, [size](void* pages) { munmap(pages, size); }};
+}
+
+void open_up(std::span<std::byte> pages) {
+  mprotect(pages.data(), pages.size(), PROT_READ | PROT_WRITE);
+}
+
+#endif
+
 /// Maps whole pages for `size` bytes between two protected ones.
 std::span<std::byte> map_between_guards(std::size_t size, std::shared_ptr<void>& owner) {
-  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  const std::size_t page = page_size();
   const std::size_t usable = ((size / page) + 1) * page;
-  const std::size_t mapped = usable + (2 * page);
-  void* start = mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
-  owner.reset(start, [mapped](void* pages) { munmap(pages, mapped); });
-  const std::span pages(static_cast<std::byte*>(start) + page, usable);
-  mprotect(pages.data(), usable, PROT_READ | PROT_WRITE);
+  owner = reserve(usable + (2 * page));
+  const std::span pages(static_cast<std::byte*>(owner.get()) + page, usable);
+  open_up(pages);
   return pages;
 }
 

@@ -2,7 +2,10 @@
 set(paths generic)
 if(NOT NYBBLE_FORCE_GENERIC)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-    list(APPEND paths avx2 avxvnni avx512 avx512bf16 amx)
+    list(APPEND paths avx2 avxvnni avx512 avx512bf16)
+    if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+      list(APPEND paths amx)
+    endif()
     set(family NYBBLE_X86_PATHS)
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
     list(APPEND paths neon dotprod i8mm)
@@ -18,5 +21,11 @@ set_source_files_properties(paths.cpp TARGET_DIRECTORY nybble_objects
   PROPERTIES COMPILE_DEFINITIONS "${family}")
 # The loops unroll themselves, so -O3 only compiles slower, and unoptimized they are unusable.
 # Tracking their variables for a debugger would take minutes, so they get line numbers alone.
+set(path_options -O2 $<$<CONFIG:Debug,RelWithDebInfo>:-g1>)
+if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # There GCC aligns the stack to only 16 bytes, yet spills wider vectors with aligned moves. It
+  # also warns of vector results by the file's target, and not by the function's.
+  list(APPEND path_options -Wa,-muse-unaligned-vector-move -Wno-psabi)
+endif()
 set_source_files_properties(${path_sources} TARGET_DIRECTORY nybble_objects
-  PROPERTIES COMPILE_OPTIONS "-O2;$<$<CONFIG:Debug,RelWithDebInfo>:-g1>")
+  PROPERTIES COMPILE_OPTIONS "${path_options}")

@@ -43,7 +43,7 @@ bool has_avx512() {
 bool has_avx512bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
 // On Intel's cores `vdpbf16ps` is slower than the two FMAs that it replaces.
 bool has_quick_bf16() { return __builtin_cpu_is("amd"); }
-bool has_amx() {
+[[maybe_unused]] bool has_amx() {
   const unsigned features = cpuid(7)[edx];
   return has_avx512bf16() && has_bit(features, 22) && has_bit(features, 24) && os::enable_amx();
 }
@@ -59,7 +59,9 @@ constexpr std::array kPaths = {
     Path{"avx512", has_avx512, &avx512::kFloat, &avx512::kInt8},
     Path{"avx512bf16", has_avx512bf16, &avx512::kFloat, &avx512::kInt8, &avx512bf16::kBf16, 0,
          has_quick_bf16},
+#ifdef __linux__
     Path{"amx", has_amx, &avx512::kFloat, &avx512::kInt8, &amx::kBf16, 24},
+#endif
 #endif
 #ifdef NYBBLE_ARM_PATHS
     Path{"neon", always, &neon::kFloat},
