@@ -22,7 +22,8 @@ Plan plan_of(const GemmArguments& arguments, const Recipe& recipe, const std::st
   std::mt19937 engine(79);
   const auto size = [&](std::optional<std::int64_t> given, std::int64_t for_floats) {
     const auto drawn = static_cast<std::int64_t>(32 * (1 + (engine() % 64)));
-    return given.value_or(arguments.groups ? drawn : (scaled ? 1024 : for_floats));
+    const std::int64_t usual = scaled ? 1024 : for_floats;
+    return given.value_or(arguments.groups ? drawn : usual);
   };
   const auto factor = [&](std::optional<float> given, unsigned least) {
     const auto drawn = static_cast<float>(least + (engine() % 5));

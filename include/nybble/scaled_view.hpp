@@ -38,6 +38,7 @@ struct GlobalScale {
 ///
 /// The format has small-float codes and e4m3, e8m0 or f32 scales: nvfp4, the MX formats, fp8,
 /// fp8-g128, fp8-block. A row's codes are a stream of bits, the first in the low bits of a byte.
+/// E4M3 scales have no sign, as NVFP4 defines them.
 template <class Void>
 struct BasicScaledView {
   Format format;

@@ -41,7 +41,7 @@ std::int64_t Pass::row_bytes(const Loop& loop, const Problem& problem, const Mat
 
 std::int64_t Pass::worker_bytes(const Loop& loop, int lanes, const Problem& problem,
                                 const MatrixSpec& b, std::int64_t rows) {
-  const std::int64_t block_rows =
+  const auto block_rows =
       round_up<std::int64_t>(std::min<std::int64_t>(rows, loop.block_rows), loop.tile_rows);
   const std::int64_t sums = kMaxBlockStrips * block_rows * kStripPanels * lanes;
   return floats_in_lines(std::max(sums, problem.scaled_a || problem.norm ? b.cols : 0));

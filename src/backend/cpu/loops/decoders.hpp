@@ -81,8 +81,8 @@ class Fields {
   /// The field at bit `at` of each lane.
   [[nodiscard]] F32 less(U32 lanes, int at, const Zero& zero) const {
     const int shift = at % 16;
-    const U32 kept = kMasksEach ? (lanes >> (at - shift)) & field(shift)
-                                : (at < 16 ? lanes & low_half_ : lanes >> 16);
+    const U32 half = at < 16 ? lanes & low_half_ : lanes >> 16;
+    const U32 kept = kMasksEach ? (lanes >> (at - shift)) & field(shift) : half;
     return as<F32>(kept | frame(shift)) - zero.at(shift);
   }
 

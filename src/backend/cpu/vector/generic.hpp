@@ -28,10 +28,10 @@ inline U32 read_u8(const void* from) {
   return each_lane<U32>([&](int i) { return load<std::uint8_t>(from, i); });
 }
 inline I32 read_i8(const void* from) {
-  return each_lane<I32>([&](int i) { return load<std::int8_t>(from, i); });
+  return each_lane<I32>([&](int i) { return int{load<std::int8_t>(from, i)}; });
 }
 inline Halves read_i8_halves(const void* from) {
-  return each_lane<Halves>([&](int i) { return load<std::int8_t>(from, i); });
+  return each_lane<Halves>([&](int i) { return int{load<std::int8_t>(from, i)}; });
 }
 inline U32 read_u16(const void* from) {
   return each_lane<U32>([&](int i) { return load<std::uint16_t>(from, i); });
