@@ -22,6 +22,8 @@ set_source_files_properties(paths.cpp TARGET_DIRECTORY nybble_objects
 # The loops unroll themselves, so -O3 only compiles slower, and unoptimized they are unusable.
 # Tracking their variables for a debugger would take minutes, so they get line numbers alone.
 set(path_options -O2 $<$<CONFIG:Debug,RelWithDebInfo>:-g1>)
+# GCC ignores `flatten` on a function that it has cloned.
+list(APPEND path_options "$<$<CXX_COMPILER_ID:GNU>:-fno-ipa-sra;-fno-ipa-cp>")
 if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # There GCC aligns the stack to only 16 bytes, yet spills wider vectors with aligned moves. It
   # also warns of vector results by the file's target, and not by the function's.

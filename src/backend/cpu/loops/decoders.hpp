@@ -34,7 +34,7 @@ constexpr int low_plane_shift(int bits, int quad) { return quad * low_plane_bits
 
 /// A quad's codes, one in each byte.
 template <int kBits>
-[[gnu::always_inline]] inline U32 quad_codes(Chunk chunk, int quad) {
+U32 quad_codes(Chunk chunk, int quad) {
   constexpr int kLow = low_plane_bits(kBits);
   const U32 low = low_plane<kBits>(chunk, quad) >> low_plane_shift(kBits, quad);
   const U32 masked = low & each_byte((1U << kLow) - 1);

@@ -49,7 +49,10 @@ struct FusedFloatKernel {
       unroll<kPanels>([&](int p) { zeros[p] = Zero(zero_of(weights, step_terms, first + p)); });
       F32 sums[kRows][kPanels];
       unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] = F32{}; });
-      for_each_run([&](Run run) { kernel.multiply(tile.rows, run, zeros, sums); });
+      for_each_run([&](Run run) {
+        // With 16 registers the zeros are best read from memory, or GCC spills the sums instead.
+        kernel.multiply(tile.rows, run, kLanes == 8 && kRows > 1 ? opaque(zeros) : zeros, sums);
+      });
       if constexpr (Decoder::kUnit != 1) {
         unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] *= Decoder::kUnit; });
       }
@@ -61,26 +64,25 @@ struct FusedFloatKernel {
   template <int kRows, int kPanels>
   void multiply(const SummedRow* rows, Run run, const Zero* zeros,
                 F32 (&sums)[kRows][kPanels]) const {
-    const auto weight = [&](int p, int i) {
-      return decoder.value({run.codes[p], run.chunk}, Decoder::column(i), zeros[p]);
-    };
-    const auto x = [&](int r, int i) {
-      return splat((rows[r].values + (run.chunk * kChunkCols))[Decoder::column(i)]);
+    const auto codes = [&](int p) { return Chunk{run.codes[p], run.chunk}; };
+    const auto x = [&](int r, int k) {
+      return splat((rows[r].values + (run.chunk * kChunkCols))[k]);
     };
     if constexpr (kRows == 1) {
       // A few activations take fewer registers than every panel's half-decoded codes.
       unroll<kChunkQuads, kPanels>([&](int quad, int p) {
         unroll<kQuadCols>([&](int col) {
-          const int i = (quad * kQuadCols) + col;
-          sums[0][p] = accumulate(weight(p, i), x(0, i), sums[0][p]);
+          const int k = Decoder::column((quad * kQuadCols) + col);
+          sums[0][p] = accumulate(decoder.value(codes(p), k, zeros[p]), x(0, k), sums[0][p]);
         });
       });
     } else {
       unroll<kChunkCols>([&](int i) {
+        const int k = Decoder::column(i);
         F32 w[kPanels];
-        unroll<kPanels>([&](int p) { w[p] = weight(p, i); });
+        unroll<kPanels>([&](int p) { w[p] = decoder.value(codes(p), k, zeros[p]); });
         unroll<kRows, kPanels>(
-            [&](int r, int p) { sums[r][p] = accumulate(w[p], x(r, i), sums[r][p]); });
+            [&](int r, int p) { sums[r][p] = accumulate(w[p], x(r, k), sums[r][p]); });
       });
     }
   }
@@ -88,7 +90,7 @@ struct FusedFloatKernel {
 
 inline void multiply_fused(const Weights& weights, const Slab& slab, Rows rows) {
   // Decoding needs the other registers.
-  constexpr int kFusedAccumulators = 8;
+  constexpr int kFusedAccumulators = kAccumulators / 3;
   StepTerms terms[SummedRow::kCols / kChunkCols];
   read_float_terms(weights, slab, terms);
   const Prefetcher prefetcher(weights, slab, ceil_div(rows.count, kFewRows));
