@@ -78,15 +78,6 @@ struct Int8Kernel {
   }
 };
 
-/// Calls `body(kernel)`, whose runs are as long as the steps allow.
-template <int kBits, class Source, class Body>
-void with_int8_kernel(const Weights& weights, const Slab& slab, const StepTerms* terms,
-                      Source source, const Body& body) {
-  if (weights.step_cols == kChunkCols)
-    return body(Int8Kernel<Source, Dot<kBits, 1>>{weights, slab, terms, source});
-  body(Int8Kernel<Source, Dot<kBits, 2>>{weights, slab, terms, source});
-}
-
 template <class Row>
 void multiply_fused_int8(const Weights& weights, const Slab& slab, Rows rows) {
   // Decoding needs the other registers.
@@ -95,9 +86,9 @@ void multiply_fused_int8(const Weights& weights, const Slab& slab, Rows rows) {
   read_terms(weights, slab, terms);
   const Prefetcher prefetcher(weights, slab, ceil_div(rows.count, kFewRows));
   with_byte_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
-    with_int8_kernel<Decoder::kBits>(weights, slab, terms, decoder, [&](const auto& kernel) {
-      for_each_tile<Row, kFewRows, kFusedAccumulators>(slab, rows, prefetcher, kernel);
-    });
+    // Longer runs would prefetch in bursts, which costs more than they save.
+    const Int8Kernel<Decoder, Dot<Decoder::kBits, 1>> kernel = {weights, slab, terms, decoder};
+    for_each_tile<Row, kFewRows, kFusedAccumulators>(slab, rows, prefetcher, kernel);
   });
 }
 
@@ -110,10 +101,12 @@ void multiply_decoded_int8(const Weights& weights, const Slab& slab, Rows rows) 
     Prefetcher prefetcher(weights, slab, 1 + ceil_div(rows.count, kDotRows));
     decode_quads(slab, decoder, prefetcher, decoded);
     prefetcher.skip(slab.chunks);
-    with_int8_kernel<Decoder::kBits>(
-        weights, slab, terms, DecodedQuads{decoded}, [&](const auto& kernel) {
-          for_each_tile<Row, kDotRows, kDotAccumulators>(slab, rows, prefetcher, kernel);
-        });
+    const auto run = [&]<class AnyDot>() {
+      const Int8Kernel<DecodedQuads, AnyDot> kernel = {weights, slab, terms, {decoded}};
+      for_each_tile<Row, kDotRows, kDotAccumulators>(slab, rows, prefetcher, kernel);
+    };
+    if (weights.step_cols == kChunkCols) return run.template operator()<Dot<Decoder::kBits, 1>>();
+    run.template operator()<Dot<Decoder::kBits, 2>>();
   });
 }
 
