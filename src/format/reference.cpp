@@ -214,6 +214,13 @@ std::vector<Output> expected_outputs(const Problem& problem, const QuantizedMatr
   return outputs;
 }
 
+/// Below 2^-14 an f16 has a fixed step, so even the nearest one misses any relative bound.
+double float_error(double found, double expected, DType dtype) {
+  const double error = std::fabs(found - expected);
+  const bool subnormal = dtype == DType::f16 && std::fabs(expected) < 0x1p-14;
+  return subnormal ? std::fdim(error, 0x1p-25) : error;
+}
+
 std::vector<double> errors_of(const Problem& problem, const Sample& sample,
                               std::span<const Output> outputs) {
   const auto scaled = problem.scaled_d ? std::optional(from_view(*problem.scaled_d)) : std::nullopt;
@@ -227,8 +234,8 @@ std::vector<double> errors_of(const Problem& problem, const Sample& sample,
         rounding_errors(*scaled, sample.rows[i], sample.cols[j] / sample.run_cols,
                         expected.row(i).subspan(j, count), errors.row(i).subspan(j, count));
       } else {
-        errors(i, j) =
-            std::fabs(element(problem.d, sample.rows[i], sample.cols[j]) - expected(i, j).value);
+        errors(i, j) = float_error(element(problem.d, sample.rows[i], sample.cols[j]),
+                                   expected(i, j).value, problem.d.dtype);
       }
     }
   }

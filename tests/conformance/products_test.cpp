@@ -233,6 +233,16 @@ Case random_case(std::uint64_t seed) {
     if (test.gated && test.addend == Addend::in_place) test.addend = Addend::separate;
     if (test.addend != Addend::in_place) test.c = dice.among(kDTypes);
   }
+  const auto scaling = [&] { return varied(dice.among(kWritable), dice.between(0, 209)); };
+  if (dice.one_in(6)) {
+    test.scaled_a = scaling();
+  } else if (dice.one_in(8)) {
+    test.norm = dice.among(kDTypes);
+  }
+  // Neither random codes nor normalized activations with random weights are Gaussian.
+  if (test.scaled_a || test.norm) test.precision = Precision::exact;
+  if (dice.one_in(8)) test.scaled_b = scaling();
+  if (test.addend != Addend::in_place && dice.one_in(8)) test.scaled_d = scaling();
   return test;
 }
 

@@ -18,15 +18,6 @@ namespace {
 constexpr ScaleLayout kSwizzled = ScaleLayout::swizzled;
 constexpr std::array kByteScaled = {"nvfp4",      "mxfp4", "mxfp6",     "mxfp6-e2m3",
                                     "mxfp8-e5m2", "mxfp8", "nvfp4-e8m0"};
-constexpr std::array kWritable = {"nvfp4",      "nvfp4-e8m0", "mxfp4", "mxfp6",   "mxfp6-e2m3",
-                                  "mxfp8-e5m2", "mxfp8",      "fp8",   "fp8-g128"};
-
-/// Layouts and global scales in turn.
-Scaling varied(const char* format, std::uint64_t turn) {
-  const bool swizzled = turn % 2 == 1 && Format::parse(format).scale_bytes() == 1;
-  return {format, swizzled ? kSwizzled : ScaleLayout::plain, turn % 3 == 0 ? 1 : 0.37F,
-          turn % 5 < 2, turn % 7 < 3};
-}
 
 /// The same product with a packed and with an unpacked B.
 void expect_both_pass(Case test, const Scaling& b) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <initializer_list>
 #include <span>
@@ -36,6 +37,18 @@ inline std::vector<Case> sweep_families(
   std::vector<Case> cases = sweep(base, row_counts);
   for (Case& test : cases) test.family = sample_families()[test.seed % sample_families().size()];
   return cases;
+}
+
+/// The formats that a block-scaled D may have.
+inline constexpr std::array kWritable = {"nvfp4", "nvfp4-e8m0", "mxfp4",
+                                         "mxfp6", "mxfp6-e2m3", "mxfp8-e5m2",
+                                         "mxfp8", "fp8",        "fp8-g128"};
+
+/// Layouts and global scales in turn.
+inline Scaling varied(const char* format, std::uint64_t turn) {
+  const bool swizzled = turn % 2 == 1 && Format::parse(format).scale_bytes() == 1;
+  return {format, swizzled ? ScaleLayout::swizzled : ScaleLayout::plain, turn % 3 == 0 ? 1 : 0.37F,
+          turn % 5 < 2, turn % 7 < 3};
 }
 
 inline void expect_all_pass(std::span<const Case> cases) {
