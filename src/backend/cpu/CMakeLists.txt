@@ -24,6 +24,10 @@ set_source_files_properties(paths.cpp TARGET_DIRECTORY nybble_objects
 set(path_options -O2 $<$<CONFIG:Debug,RelWithDebInfo>:-g1>)
 # GCC ignores `flatten` on a function that it has cloned.
 list(APPEND path_options "$<$<CXX_COMPILER_ID:GNU>:-fno-ipa-sra;-fno-ipa-cp>")
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=address")
+  # With these checks in every unrolled copy, one file takes over ten minutes.
+  list(APPEND path_options -fno-sanitize=undefined -fno-sanitize-address-use-after-scope)
+endif()
 if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # There GCC aligns the stack to only 16 bytes, yet spills wider vectors with aligned moves. It
   # also warns of vector results by the file's target, and not by the function's.

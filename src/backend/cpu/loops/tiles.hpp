@@ -83,8 +83,10 @@ void for_each_step(const Weights& weights, const Slab& slab, const Tile<Row>& ti
   Prefetcher prefetcher = tile.prefetcher;
   const std::size_t chunks = slab.chunks;
   const std::size_t step_chunks = static_cast<unsigned>(weights.step_cols) / kChunkCols;
-  for (std::size_t step = 0, chunk = 0; chunk != chunks; ++step) {
-    body(step, [&](const auto& inner) {
+  std::size_t step = 0;
+  std::size_t chunk = 0;
+  while (chunk != chunks) {
+    body(step++, [&](const auto& inner) {
       const std::size_t begin = chunk;
       const std::size_t end = std::min(chunk + step_chunks, chunks);
       do {
