@@ -22,8 +22,9 @@ set_source_files_properties(paths.cpp TARGET_DIRECTORY nybble_objects
 # The loops unroll themselves, so -O3 only compiles slower, and unoptimized they are unusable.
 # Tracking their variables for a debugger would take minutes, so they get line numbers alone.
 set(path_options -O2 $<$<CONFIG:Debug,RelWithDebInfo>:-g1>)
-# GCC ignores `flatten` on a function that it has cloned.
-list(APPEND path_options "$<$<CXX_COMPILER_ID:GNU>:-fno-ipa-sra;-fno-ipa-cp>")
+# GCC ignores `flatten` on a function that it has cloned, and Clang's reaches only one call deep.
+list(APPEND path_options "$<$<CXX_COMPILER_ID:GNU>:-fno-ipa-sra;-fno-ipa-cp>"
+  "$<$<CXX_COMPILER_ID:Clang,AppleClang>:-mllvm;-inline-threshold=10000>")
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=address")
   # With these checks in every unrolled copy, one file takes over ten minutes.
   list(APPEND path_options -fno-sanitize=undefined -fno-sanitize-address-use-after-scope)
