@@ -5,7 +5,8 @@ function(nybble_add_command_test name class)
   add_test(NAME cli.${name}
     COMMAND "${Python3_EXECUTABLE}" ${CMAKE_CURRENT_SOURCE_DIR}/test_command.py ${class})
   set_tests_properties(cli.${name} PROPERTIES
-    ENVIRONMENT NYBBLE=$<TARGET_FILE:nybble_cli> SKIP_REGULAR_EXPRESSION "OK \\(skipped=" ${ARGN})
+    ENVIRONMENT "NYBBLE=$<TARGET_FILE:nybble_cli>;ASAN_OPTIONS=allocator_may_return_null=1"
+    SKIP_REGULAR_EXPRESSION "OK \\(skipped=" ${ARGN})
 endfunction()
 
 nybble_add_command_test(usage Usage)
