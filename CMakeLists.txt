@@ -35,6 +35,7 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${NYBBLE_WERROR})
 add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-Wextra;-Wshadow>")
 
 include(cmake/dependencies.cmake)
+include(cmake/optional_part.cmake)
 include(cmake/cuda.cmake)
 include(cmake/xe.cmake)
 add_subdirectory(src)

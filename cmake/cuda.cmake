@@ -13,11 +13,7 @@ elseif(cuda_wanted STREQUAL "EMULATED")
 endif()
 
 macro(nybble_without_cuda reason)
-  if(NOT cuda_wanted STREQUAL "AUTO")
-    message(FATAL_ERROR "NYBBLE_CUDA is ON, but ${reason}")
-  endif()
-  message(NOTICE "nybble: no CUDA back end, as ${reason}")
-  return()
+  nybble_give_up(NYBBLE_CUDA "CUDA back end" NOTICE "${reason}")
 endmacro()
 
 include(CheckLanguage)

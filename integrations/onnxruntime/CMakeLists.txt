@@ -3,11 +3,7 @@ if(NOT ONNXRUNTIME_INCLUDE_DIR)
   string(CONCAT reason
     "the headers of ONNX Runtime 1.24 or later were not found, and could not be downloaded. "
     "Name a folder that holds onnxruntime_c_api.h in ONNXRUNTIME_INCLUDE_DIR.")
-  if(NOT NYBBLE_ONNXRUNTIME MATCHES "^(AUTO|auto)$")
-    message(FATAL_ERROR "NYBBLE_ONNXRUNTIME is ON, but ${reason}")
-  endif()
-  message(NOTICE "nybble: no ONNX Runtime plugin, as ${reason}")
-  return()
+  nybble_give_up(NYBBLE_ONNXRUNTIME "ONNX Runtime plugin" NOTICE "${reason}")
 endif()
 
 # Nothing of the runtime is linked: its functions arrive in a table.
