@@ -3,8 +3,6 @@
 // How host code finds kernels. Each scheme's kernels are compiled apart, and a build may leave
 // some out.
 
-#include <cstddef>
-
 #include "backend/cuda/schemes.hpp"
 #include "nybble/view.hpp"
 
@@ -32,25 +30,5 @@ const void* combining_entry();
 /// Defined by the loop's source, once for each scheme.
 template <Loop kLoop, int kScheme>
 const void* scheme_kernel(DType type, int tokens, bool grouped);
-
-/// Instantiates all of a scheme's kernels, and returns the one asked for.
-template <Loop kLoop, bool kGrouped, int kIndex, template <int, DType, int> class Entry,
-          std::size_t kTileIndex = 0>
-const void* find_kernel(DType type, int tokens) {
-  constexpr Scheme kScheme = kSchemes[kIndex].scheme;
-  constexpr int kTokens = kTokenTiles[kTileIndex];
-  if constexpr (has_kernel(kLoop, kScheme, kTokens, kGrouped)) {
-    if (tokens == kTokens) {
-      // Weights reach fp8 by way of f16, whatever A was.
-      constexpr DType kOther = kTokens == kFp8Tokens ? DType::f16 : DType::bf16;
-      return type == DType::f16 ? Entry<kIndex, DType::f16, kTokens>::address()
-                                : Entry<kIndex, kOther, kTokens>::address();
-    }
-  }
-  if constexpr (kTileIndex + 1 < kTokenTiles.size()) {
-    return find_kernel<kLoop, kGrouped, kIndex, Entry, kTileIndex + 1>(type, tokens);
-  }
-  return nullptr;
-}
 
 }  // namespace nybble::cuda

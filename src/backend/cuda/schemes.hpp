@@ -100,6 +100,7 @@ inline constexpr std::array<int, 6> kTokenTiles = {8, 16, 32, 64, 128, kFp8Token
 
 /// Kernels are rationed, and groups and the general schemes get fewer.
 constexpr bool has_kernel(Loop loop, const Scheme& scheme, int tokens, bool grouped) {
+  if (loop != Loop::mma && grouped != (loop == Loop::wgmma)) return false;
   if (loop == Loop::wgmma)
     return tokens == 128 || (!scheme.is_general() && (tokens == 32 || tokens == 64));
   if (grouped) return scheme.is_general() ? tokens == 32 : tokens == 16 || tokens == 64;

@@ -5,7 +5,7 @@
 // the same share form a ring: they copy the activations together, and wait for no other warp. With
 // few tokens a ring is a single warp, and a block is many of them along K.
 
-#include "backend/cuda/kernel_table.hpp"
+#include "backend/cuda/kernels/compiled_scheme.cuh"
 #include "backend/cuda/kernels/decoder.cuh"
 #include "backend/cuda/kernels/epilogue.cuh"
 #include "backend/cuda/kernels/items.cuh"
@@ -261,24 +261,18 @@ __global__ __launch_bounds__(
   });
 }
 
-template <int kIndex, DType kType, int kTokens>
-struct Entry {
-  static const void* address() { return entry_of(&mma_kernel<kIndex, kType, kTokens>); }
-};
-
-template <int kIndex, DType kType, int kTokens>
-struct GroupedEntry {
-  static const void* address() { return entry_of(&grouped_mma_kernel<kIndex, kType, kTokens>); }
-};
-
-constexpr int kCompiled = scheme_index(NYBBLE_SCHEME);
-
 }  // namespace
 
 template <>
-const void* scheme_kernel<Loop::mma, kCompiled>(DType type, int tokens, bool grouped) {
-  return grouped ? find_kernel<Loop::mma, true, kCompiled, GroupedEntry>(type, tokens)
-                 : find_kernel<Loop::mma, false, kCompiled, Entry>(type, tokens);
+const void* scheme_kernel<Loop::mma, kCompiledScheme>(DType type, int tokens, bool grouped) {
+  return find_kernel<Loop::mma>(
+      type, tokens, grouped, []<DType kType, KernelShape kShape>(Variant<kType, kShape>) {
+        if constexpr (kShape.grouped) {
+          return &grouped_mma_kernel<kCompiledScheme, kType, kShape.tokens>;
+        } else {
+          return &mma_kernel<kCompiledScheme, kType, kShape.tokens>;
+        }
+      });
 }
 
 }  // namespace nybble::cuda

@@ -8,7 +8,7 @@
 // With few tiles of D, the blocks of a cluster split K and add up their sums through shared memory.
 // With many, each block takes tile after tile, and the producer runs ahead into the next.
 
-#include "backend/cuda/kernel_table.hpp"
+#include "backend/cuda/kernels/compiled_scheme.cuh"
 #include "backend/cuda/kernels/decoder.cuh"
 #include "backend/cuda/kernels/exchange.cuh"
 #include "backend/cuda/kernels/mma_tile.cuh"
@@ -242,18 +242,14 @@ __global__ __launch_bounds__(
   }
 }
 
-template <int kIndex, DType kType, int kTokens>
-struct Entry {
-  static const void* address() { return entry_of(&tma_kernel<kIndex, kType, kTokens>); }
-};
-
-constexpr int kCompiled = scheme_index(NYBBLE_SCHEME);
-
 }  // namespace
 
 template <>
-const void* scheme_kernel<Loop::tma, kCompiled>(DType type, int tokens, bool /*grouped*/) {
-  return find_kernel<Loop::tma, false, kCompiled, Entry>(type, tokens);
+const void* scheme_kernel<Loop::tma, kCompiledScheme>(DType type, int tokens, bool grouped) {
+  return find_kernel<Loop::tma>(type, tokens, grouped,
+                                []<DType kType, KernelShape kShape>(Variant<kType, kShape>) {
+                                  return &tma_kernel<kCompiledScheme, kType, kShape.tokens>;
+                                });
 }
 
 }  // namespace nybble::cuda

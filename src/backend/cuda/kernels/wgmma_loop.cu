@@ -2,7 +2,7 @@
 // of the same layout. But a tensor copy can neither gather tokens nor follow pointers that only the
 // device knows, so here all warps fill the ring with cp.async. Each warp has one strip.
 
-#include "backend/cuda/kernel_table.hpp"
+#include "backend/cuda/kernels/compiled_scheme.cuh"
 #include "backend/cuda/kernels/epilogue.cuh"
 #include "backend/cuda/kernels/items.cuh"
 #include "backend/cuda/kernels/wgmma_tile.cuh"
@@ -135,18 +135,14 @@ __global__ __launch_bounds__(
   });
 }
 
-template <int kIndex, DType kType, int kTokens>
-struct Entry {
-  static const void* address() { return entry_of(&wgmma_kernel<kIndex, kType, kTokens>); }
-};
-
-constexpr int kCompiled = scheme_index(NYBBLE_SCHEME);
-
 }  // namespace
 
 template <>
-const void* scheme_kernel<Loop::wgmma, kCompiled>(DType type, int tokens, bool /*grouped*/) {
-  return find_kernel<Loop::wgmma, true, kCompiled, Entry>(type, tokens);
+const void* scheme_kernel<Loop::wgmma, kCompiledScheme>(DType type, int tokens, bool grouped) {
+  return find_kernel<Loop::wgmma>(type, tokens, grouped,
+                                  []<DType kType, KernelShape kShape>(Variant<kType, kShape>) {
+                                    return &wgmma_kernel<kCompiledScheme, kType, kShape.tokens>;
+                                  });
 }
 
 }  // namespace nybble::cuda
