@@ -55,7 +55,11 @@ bool is_due(const std::string& kernel, Device device, const Case& test) {
   }
   static const bool tuned_gpu = build_info().tuned_gpu_kernels && kTunedForEveryFormat;
   const bool cpu = device.kind == DeviceKind::cpu;
-  const bool needs_f32_weights = test.a == DType::f32 || (test.n < 256 && test.k < 32);
+  // Only some formats keep the bound of an f32 result in 16 bits; `Choice` tests which.
+  const bool f32_bound =
+      test.scaled_a ? test.precision == Precision::exact && (test.d == DType::f32 || test.scaled_d)
+                    : test.a == DType::f32;
+  const bool needs_f32_weights = f32_bound || (test.n < 256 && test.k < 32);
   const bool tuned = cpu ? path != "generic" : tuned_gpu && !needs_f32_weights;
   const std::string prefix = (cpu ? "cpu/" : "cuda/") + path + '/';
   return kernel.starts_with(prefix) && !(tuned && kernel.starts_with(prefix + "plain"));
