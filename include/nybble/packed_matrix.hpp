@@ -25,6 +25,8 @@ class NYBBLE_API PackedMatrix {
 
   /// Views packed bytes on `device` without owning them.
   PackedMatrix(const MatrixSpec& spec, Device device, std::span<const std::byte> memory);
+  /// Shares a buffer that holds them.
+  PackedMatrix(const MatrixSpec& spec, Device device, Buffer memory);
 
   [[nodiscard]] const MatrixSpec& spec() const { return spec_; }
   [[nodiscard]] std::int64_t rows() const { return spec_.rows; }
@@ -34,8 +36,6 @@ class NYBBLE_API PackedMatrix {
   [[nodiscard]] std::size_t size() const { return memory_.size(); }
 
  private:
-  friend NYBBLE_API PackedMatrix pack(const QuantizedMatrix&, Device, const Context&);
-
   MatrixSpec spec_;
   Device device_;
   std::span<const std::byte> memory_;

@@ -32,8 +32,8 @@ NYBBLE_API int size_of(ElementType type);
 /// The enumerator's own name, but "bool" for `boolean`.
 NYBBLE_API std::string_view name_of(ElementType type);
 
-/// A contiguous row-major tensor in host memory that the caller owns. `data` may have any
-/// alignment, and an empty shape means one element.
+/// A contiguous row-major tensor that the caller owns, in host memory unless a function says
+/// otherwise. `data` may have any alignment, and an empty shape means one element.
 struct TensorView {
   const void* data = nullptr;
   ElementType type = ElementType::u8;

@@ -1,6 +1,7 @@
 #include "nybble/packed_matrix.hpp"
 
 #include <cstdint>
+#include <utility>
 
 #include "api/backends.hpp"
 #include "support/fail.hpp"
@@ -24,6 +25,11 @@ PackedMatrix::PackedMatrix(const MatrixSpec& spec, Device device, std::span<cons
   memory_ = memory.first(size);
 }
 
+PackedMatrix::PackedMatrix(const MatrixSpec& spec, Device device, Buffer memory)
+    : PackedMatrix(spec, device, {static_cast<const std::byte*>(memory.data()), memory.size()}) {
+  owned_ = std::move(memory);
+}
+
 PackedMatrix pack_into(const QuantizedMatrix& matrix, Device device, std::span<std::byte> memory,
                        const Context& context) {
   PackedMatrix packed(matrix.spec(), device, memory);
@@ -33,10 +39,8 @@ PackedMatrix pack_into(const QuantizedMatrix& matrix, Device device, std::span<s
 
 PackedMatrix pack(const QuantizedMatrix& matrix, Device device, const Context& context) {
   const Buffer buffer(device, packed_size(matrix.spec(), device), context);
-  PackedMatrix packed =
-      pack_into(matrix, device, {static_cast<std::byte*>(buffer.data()), buffer.size()}, context);
-  packed.owned_ = buffer;
-  return packed;
+  pack_into(matrix, device, {static_cast<std::byte*>(buffer.data()), buffer.size()}, context);
+  return {matrix.spec(), device, buffer};
 }
 
 QuantizedMatrix unpack(const PackedMatrix& matrix, const Context& context) {

@@ -5,9 +5,9 @@
 #include <set>
 #include <vector>
 
+#include "backend/cuda/host_image.hpp"
 #include "backend/cuda/plan.hpp"
 #include "backend/cuda/route.hpp"
-#include "backend/cuda/weight_image.hpp"
 #include "cuda/known_gpus.hpp"
 #include "support/families.hpp"
 

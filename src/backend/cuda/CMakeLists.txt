@@ -42,14 +42,14 @@ target_sources(nybble_objects PRIVATE
   experts.cpp
   gpu.cpp
   groups.cpp
+  host_image.cpp
   kernel_table.cpp
   launch.cpp
   plan.cpp
   route.cpp
   scaled_launch.cpp
   task_launch.cpp
-  tensor_maps.cpp
-  weight_image.cpp)
+  tensor_maps.cpp)
 target_link_libraries(nybble_objects PUBLIC ${NYBBLE_CUDA_RUNTIME})
 target_link_libraries(nybble PRIVATE ${NYBBLE_CUDA_RUNTIME})
 

@@ -10,10 +10,10 @@
 #include "backend/cuda/experts.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/groups.hpp"
+#include "backend/cuda/host_image.hpp"
 #include "backend/cuda/runtime.hpp"
 #include "backend/cuda/scaled_launch.hpp"
 #include "backend/cuda/task_launch.hpp"
-#include "backend/cuda/weight_image.hpp"
 
 namespace nybble::cuda {
 namespace {

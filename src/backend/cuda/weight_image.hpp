@@ -4,14 +4,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstddef>
 #include <cstdint>
-#include <span>
 
 #include "backend/cuda/fragment_map.hpp"
 #include "layout/packed_layout.hpp"
-#include "nybble/context.hpp"
-#include "nybble/quantized_matrix.hpp"
 
 namespace nybble::cuda {
 
@@ -47,10 +43,5 @@ struct ImageLayout {
         unit_table(row_ranges + (packed.padded_rows() * std::int64_t{sizeof(RowRange)})),
         size(unit_table + (spec.format.has_code_table() ? kCodeTableSize * 4 : 0)) {}
 };
-
-/// Both work on host memory of the `ImageLayout`'s size.
-void write_image(const QuantizedMatrix& matrix, std::span<std::byte> image, const Context& context);
-QuantizedMatrix read_image(const MatrixSpec& spec, std::span<const std::byte> image,
-                           const Context& context);
 
 }  // namespace nybble::cuda

@@ -1,4 +1,4 @@
-#include "backend/cuda/weight_image.hpp"
+#include "backend/cuda/host_image.hpp"
 
 #include <algorithm>
 #include <cmath>
