@@ -58,6 +58,8 @@ def check_linear_layers(cuts):
     check(row, lambda x: x @ dense[DOWN].T + down_bias, torch.randn(2, 3, WIDTH))
     x = torch.randn(9, WIDTH).bfloat16()
     assert error(row(x.to(device)), x.double() @ dense[DOWN].T + down_bias) <= BOUNDS[x.dtype]
+    with torch.autocast(device, x.dtype):
+        assert torch.equal(row(x.to(device).float()), row(x.to(device)))
 
     mlp = torch.nn.Sequential(
         ColumnParallelLinear(checkpoint[UP], gather_output=False, **options),

@@ -130,6 +130,27 @@ def test_experts(device, formats):
     assert layer(x[:0], ids[:0], weights[:0]).shape == (0, K)
 
 
+@pytest.mark.parametrize("kind", ["linear", "mlp", "experts"])
+def test_autocast_chooses_the_type(device, kind):
+    layer, (x, *others) = layer_and_inputs(kind, device)
+    expected = gradients(lambda x: layer(x.bfloat16(), *others), x)
+    for function in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
+        with torch.autocast(device.type, torch.bfloat16):
+            assert torch.equal(function(x, *others), layer(x.bfloat16(), *others))
+    with torch.autocast(device.type, torch.bfloat16):
+        found = gradients(lambda x: layer(x, *others), x)
+    assert [t.dtype for t in found] == [torch.bfloat16, torch.float32]
+    assert all(map(torch.equal, found, expected))
+
+
+def test_autocast_narrows_after_the_norm(device):
+    layer, (x,) = layer_and_inputs("linear", device)
+    norm = nybble.RmsNorm(torch.ones(K, device=device))
+    with torch.autocast(device.type, torch.float16):
+        y = layer(1e6 * x, norm)
+    assert error(y, layer(x, norm)) <= BOUNDS[y.dtype]
+
+
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
 def test_activations_are_rounded_too(device, format):
     model = quantize_(nn.Sequential(nn.Linear(K, N, False, device)), format, activations=format)
@@ -140,12 +161,14 @@ def test_activations_are_rounded_too(device, format):
     assert model(x.bfloat16()).dtype == torch.bfloat16
 
 
-def test_operators_are_registered_rightly():
-    weight, x = Linear(matrix()).weight, torch.randn(3, K, requires_grad=True)
-    bias = torch.randn(N, requires_grad=True)
+def test_operators_are_registered_rightly(device):
+    weight = Linear(matrix(), device=device).weight
+    x, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((3, K), (N,)))
     arguments = x, weight.packed, weight.specs[0], bias, "exact", None, "silu", True
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     torch.library.opcheck(torch.ops.nybble.linear.default, arguments, test_utils=checks)
+    arguments = weight.packed, weight.specs[0], x.dtype
+    torch.library.opcheck(torch.ops.nybble.dequantize.default, arguments, test_utils=checks)
 
 
 def test_compiles_as_one_graph(device):
@@ -155,7 +178,9 @@ def test_compiles_as_one_graph(device):
     for rows in (3, 70):
         x = torch.randn(rows, K, device=device)
         assert torch.equal(compiled(x), model(x))
-    traced = torch.compile(model, fullgraph=True, backend="aot_eager")
+    # Inductor checks strides, and takes long over a CPU's code.
+    backend = "inductor" if x.is_cuda else "aot_eager"
+    traced = torch.compile(model, fullgraph=True, backend=backend)
     for found, expected in zip(gradients(traced, x), gradients(model, x), strict=True):
         assert error(found, expected) <= 1e-6
 
@@ -341,6 +366,26 @@ def test_cuda_graph_replays_with_new_inputs_and_weights(cuda, kind):
     assert error(y, other(*others)) <= 1e-6
 
 
+@pytest.mark.parametrize("rows", [1, 40, 300])
+@pytest.mark.parametrize("format", ["int4-g128", "act-order", "nvfp4"])
+def test_cuda_tensor_cores_keep_their_workspace_in_a_graph(cuda, format, rows):
+    """The other tests' layers are too small for tensor cores. The norm needs a workspace."""
+    q = matrix(format, (328, 1152))
+    layer, x = Linear(q, device=cuda), torch.randn(rows, 1152, device=cuda).bfloat16()
+    bound = BOUNDS[x.dtype]
+    assert_same_gradients(layer, lambda x: x @ dense(q).T, x, bound=2 * bound)
+
+    norm, graph = nybble.RmsNorm(torch.randn(1152, device=cuda)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(x, norm)
+    torch.cuda.empty_cache()
+    bystanders = [torch.zeros_like(x) for _ in range(8)]
+    x.normal_()
+    graph.replay()
+    assert torch.equal(y, layer(x, norm))
+    assert not any(t.any() for t in bystanders)
+
+
 def test_cuda_graphs_of_the_compiler(cuda):
     layer, _ = layer_and_inputs("mlp", cuda)
     compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
@@ -356,6 +401,17 @@ def test_cuda_calls_follow_the_current_stream(cuda):
         torch.cuda._sleep(50_000_000)
         x.copy_(values)
         assert torch.equal(layer(x), expected)
+
+
+@pytest.mark.parametrize("kind", ["linear", "mlp"])
+def test_cuda_passes_do_not_wait_for_the_gpu(cuda, kind):
+    layer, (x,) = layer_and_inputs(kind, cuda)
+    x.requires_grad_()
+    for _ in range(2):  # CUDA may wait as it loads a kernel, the first time.
+        torch.cuda.synchronize()
+        torch.cuda._sleep(500_000_000)
+        torch.autograd.grad(layer(x).sum(), x)
+    assert not torch.cuda.current_stream().query()
 
 
 def test_cuda_layer_loads_on_the_cpu(cuda):

@@ -75,7 +75,8 @@ class Experts(torch.nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Takes [tokens, H] and twice [tokens, top_k]. An id of no expert here adds nothing."""
-        x, ids, weights = hidden_states, top_k_index, top_k_weights
+        x = hidden_states.to(_ops.product_type(hidden_states))
+        ids, weights = top_k_index, top_k_weights
         gate_up, down = self.gate_up_proj, self.down_proj
         biases = self.gate_up_proj_bias, self.down_proj_bias
         if (

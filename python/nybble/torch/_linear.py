@@ -18,7 +18,7 @@ class Linear(torch.nn.Linear):
         q: The weights, [out_features, in_features].
         bias: [out_features], as a tensor or a NumPy array.
         device: By default, torch's default device.
-        dtype: Of the bias. The result always has the type of the input.
+        dtype: Of the bias. The result has the type of the input, or autocast's.
         precision: "fast" lets the input be quantized on the fly, where that is quicker.
         activations: A format, such as "nvfp4", to which the input is always rounded.
     """

@@ -32,6 +32,15 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
+def product_type(x: Tensor) -> torch.dtype:
+    """The type in which torch would multiply `x`: its own, or that of `torch.autocast`."""
+    if torch._C._is_any_autocast_enabled() and x.is_floating_point() and x.dtype != torch.float64:
+        kind = "cuda" if x.is_cuda else "cpu"
+        if torch.is_autocast_enabled(kind):
+            return torch.get_autocast_dtype(kind)
+    return x.dtype
+
+
 def _follow_torch_threads() -> None:
     """Both usually share one OpenMP runtime, which ends and starts threads as teams change size."""
     threads = torch.get_num_threads()
@@ -127,12 +136,13 @@ def decode_by_multiplying(packed: Tensor, spec: str, dtype: torch.dtype) -> Tens
     """W as the transpose of I times its transpose, which stays on the device and in its stream."""
     band = 1024  # Rows of I at a time.
     n, k = _spec(spec).shape
-    weights = packed.new_empty(n, k, dtype=dtype)
+    columns = packed.new_empty(k, n, dtype=dtype)
     for first in range(0, k, band):
-        identity = packed.new_zeros(min(band, k - first), k, dtype=dtype)
+        out = columns[first : first + band]
+        identity = packed.new_zeros(len(out), k, dtype=dtype)
         identity.diagonal(first).fill_(1)
-        weights[:, first : first + band] = linear(identity, packed, spec).T
-    return weights
+        nybble.matmul(identity, nybble.view_packed(_spec(spec), packed), out=out)
+    return columns.T
 
 
 @torch.library.custom_op("nybble::dequantize", mutates_args=())
@@ -145,7 +155,8 @@ def dequantize(packed: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
 
 @dequantize.register_fake
 def _fake_dequantize(packed: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
-    return packed.new_empty(_spec(spec).shape, dtype=dtype)
+    n, k = _spec(spec).shape
+    return packed.new_empty_strided((n, k), (k, 1) if packed.is_cpu else (1, n), dtype=dtype)
 
 
 def experts(

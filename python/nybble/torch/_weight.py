@@ -20,7 +20,7 @@ class Options(TypedDict, total=False):
     """What every layer takes."""
 
     device: torch.device | str | int | None  #: By default, torch's default device.
-    dtype: torch.dtype | None  #: Of the bias. The result always has the type of the input.
+    dtype: torch.dtype | None  #: Of the bias. The result has the type of the input, or autocast's.
     precision: Precision
     activations: str | None  #: A format, such as "nvfp4", to which the input is rounded.
 
@@ -98,6 +98,9 @@ class PackedWeight(torch.nn.Module):
         index: int | None = None,
     ) -> Tensor:
         """`nybble.matmul`, with gradients. `index` chooses one matrix of a stack."""
+        if (dtype := _ops.product_type(x)) != x.dtype:
+            # Before its norm, x may be beyond float16's range.
+            x, norm = (x if norm is None else _ops.normalize(x, *norm)).to(dtype), None
         norm_weight = None if norm is None else norm.weight
         direct = _ops.is_unobserved(x) and not _ops.needs_gradient(x, bias, norm_weight)
         y: Tensor = (_ops.linear if direct else torch.ops.nybble.linear)(

@@ -19,7 +19,7 @@ from nybble import Error, QuantizedMatrix, StoredMatrix
 from ._activations import DEFAULT_LIMIT
 from ._experts import Experts
 from ._linear import Linear
-from ._ops import needs_gradient
+from ._ops import needs_gradient, product_type
 from ._weight import Options, PackedWeight, as_bias
 
 __all__ = ["ColumnParallelLinear", "ExpertParallel", "RowParallelLinear"]
@@ -185,7 +185,7 @@ class RowParallelLinear(_Sharded):
                 )
             x = self._shared(x)[..., self.begin : self.end]
         total = self._sum(self.shard.multiply(x, out_dtype=torch.float32))
-        return (total if self.bias is None else total + self.bias).to(x.dtype)
+        return (total if self.bias is None else total + self.bias).to(product_type(x))
 
 
 class ExpertParallel(_Sharded):
@@ -227,7 +227,7 @@ class ExpertParallel(_Sharded):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         part = self.shard(self._shared(hidden_states), top_k_index, self._shared(top_k_weights))
-        return self._sum(part).to(hidden_states.dtype)
+        return self._sum(part).to(part.dtype)
 
 
 def _read(weight: Weight | tuple[Weight, Weight]) -> QuantizedMatrix:
