@@ -23,6 +23,7 @@ import nybble.torch
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GROUP = 128
 CONTEXT = 128
+STEPS = 8  #: In each sample.
 #: The batch, and the new tokens of each sequence.
 CASES = {"decode, batch 1": (1, 1), "decode, batch 32": (32, 1), "prefill of 128": (1, CONTEXT)}
 
@@ -49,12 +50,6 @@ class Weight(NamedTuple):
 
     codes: Tensor  #: uint8 [N,K]
     scales: Tensor  #: bf16 [N,K/GROUP]
-
-    def quantized(self) -> nybble.QuantizedMatrix:
-        n, k = self.codes.shape
-        pairs = self.codes[:, 0::2] | self.codes[:, 1::2] << 4
-        parts = {"B": pairs, "scales": self.scales, "N": n, "K": k, "block_size": GROUP}
-        return nybble.from_tensors("matmul_nbits", **parts)
 
 
 @functools.cache  # Every block gets its own copy of the same values.
@@ -105,14 +100,23 @@ class MergedMLP(nn.Module):
         return y
 
 
+@functools.cache
+def quantized(weight: Weight, gated: bool = False) -> nybble.QuantizedMatrix:
+    n, k = weight.codes.shape
+    pairs = weight.codes[:, 0::2] | weight.codes[:, 1::2] << 4
+    q = nybble.from_tensors(
+        "matmul_nbits", B=pairs, scales=weight.scales, N=n, K=k, block_size=GROUP
+    )
+    return nybble.interleave(q[: n // 2], q[n // 2 :]) if gated else q
+
+
 def nybble_linear(weight: Weight) -> nn.Module:
-    return nybble.torch.Linear(weight.quantized(), device=weight.codes.device)
+    return nybble.torch.Linear(quantized(weight), device=weight.codes.device)
 
 
 def nybble_mlp(gate_up: Weight, down: Weight) -> nn.Module:
-    halves, width = gate_up.quantized(), down.codes.shape[1]
-    joined = nybble.interleave(halves[:width], halves[width:])
-    return nybble.torch.GatedMLP(joined, down.quantized(), device=down.codes.device)
+    parts = quantized(gate_up, gated=True), quantized(down)
+    return nybble.torch.GatedMLP(*parts, device=down.codes.device)
 
 
 class Contender(NamedTuple):
@@ -141,9 +145,11 @@ class Block(nn.Module):
             nn.RMSNorm(hidden, 1e-5, device=device, dtype=torch.bfloat16) for _ in range(2)
         )
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """`x` holds the last tokens of the context, and the cache has room for them at its end."""
-        new = x.shape[1]
+    def forward(
+        self, x: Tensor, update: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The last tokens of the context, as two terms: their sum then joins the norm's kernel."""
+        x, new = x + update, x.shape[1]
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, self.head_size))
         q, k, v = qkv.transpose(1, 2).split(self.heads, dim=1)
         q, k = (t * cos + t.roll(self.head_size // 2, dims=-1) * sin for t in (q, k))
@@ -152,85 +158,101 @@ class Block(nn.Module):
             q, keys, values, is_causal=new > 1, enable_gqa=True
         )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        y: Tensor = x + self.mlp(self.mlp_norm(x))
-        return y
+        return x, self.mlp(self.mlp_norm(x))
 
 
 def make_step(
-    shape: Shape, blocks: list[Block], batch: int, new: int, device: torch.device
-) -> Callable[[], Tensor]:
+    shape: Shape, batch: int, new: int, device: torch.device
+) -> Callable[[list[Block]], Tensor]:
     """From tokens to the logits of the next. The rest of the model is the same for any blocks."""
-    torch.manual_seed(0)
     random = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
-    hidden, head_size = shape.hidden_size, blocks[0].head_size
+    hidden, head_size = shape.hidden_size, shape.hidden_size // shape.num_attention_heads
     embedding, head = random(shape.vocab_size, hidden), random(shape.vocab_size, hidden)
     cache = (batch, shape.num_key_value_heads, CONTEXT, head_size)
-    caches = [(random(cache), random(cache)) for _ in blocks]
+    caches = [(random(cache), random(cache)) for _ in range(shape.num_hidden_layers)]
     tokens = torch.randint(shape.vocab_size, (batch, new), device=device)
+    nothing = embedding.new_zeros(batch, new, hidden)
     angles = random(new, head_size // 2)
     cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=1)
 
-    def step() -> Tensor:
-        x = functional.embedding(tokens, embedding)
+    def step(blocks: list[Block]) -> Tensor:
+        x, update = functional.embedding(tokens, embedding), nothing
         for block, (keys, values) in zip(blocks, caches, strict=True):
-            x = block(x, cos, sin, keys, values)
-        return functional.linear(functional.rms_norm(x[:, -1], [hidden], eps=1e-5), head)
+            x, update = block(x, update, cos, sin, keys, values)
+        last = x[:, -1] + update[:, -1]
+        return functional.linear(functional.rms_norm(last, [hidden], eps=1e-5), head)
 
     return step
 
 
-def milliseconds(run: Callable[[], object], device: torch.device, rounds: int) -> list[float]:
-    times = []
-    for _ in range(rounds):
-        torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
-        run()
-        torch.get_device_module(device).synchronize()
-        times.append((time.perf_counter() - start) * 1e3)
-    return times
-
-
-def step_time(step: Callable[[], Tensor], device: torch.device, rounds: int) -> float:
+def captured(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    step()  # Compiles.
     if device.type != "cuda":
-        return statistics.median(milliseconds(step, device, rounds))
-    graph, steps = torch.cuda.CUDAGraph(), 10
+        return step
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        step()
-    times = milliseconds(lambda: [graph.replay() for _ in range(steps)], device, rounds)
-    return statistics.median(times) / steps
+        logits = step()
+
+    def replay(step: object = step) -> Tensor:  # The graph holds only the addresses of its inputs.
+        graph.replay()
+        return logits
+
+    return replay
+
+
+def milliseconds(run: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    torch.get_device_module(device).synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    torch.get_device_module(device).synchronize()
+    return (time.perf_counter() - start) * 1e3 / repeats
+
+
+def report(
+    runs: dict[str, dict[str, Callable[[], Tensor]]], device: torch.device, rounds: int
+) -> None:
+    """In each case the contenders take turns, and each figure is the median of its rounds."""
+    print(f"{'':30}{'ms':>9}{'error':>8}  speed over")
+    for case, contenders in runs.items():
+        turns = [
+            [milliseconds(run, device, STEPS) for run in contenders.values()] for _ in range(rounds)
+        ]
+        expected = contenders["bf16"]().float()
+        times: dict[str, float] = {}
+        for (name, run), samples in zip(contenders.items(), zip(*turns, strict=True), strict=True):
+            taken = statistics.median(samples)
+            error = float((run() - expected).norm() / expected.norm())
+            ratios = ", ".join(f"{peer} {ms / taken:.2f}x" for peer, ms in times.items())
+            print(f"{name:12}{case:18}{taken:9.3f}{error:8.3f}  {ratios}")
+            times[name] = taken
+            if not error < 0.1:
+                raise SystemExit(f"{name} gives other logits than bf16")
 
 
 @torch.no_grad()
+@torch._dynamo.config.patch(recompile_limit=len(CONTENDERS) * len(CASES))
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default=DEVICE)
     parser.add_argument("--shape", choices=SHAPES, default="llama-3-8b")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-compile", action="store_true")
     args = parser.parse_args()
     shape, device = SHAPES[args.shape], args.device
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
+    torch.manual_seed(0)
 
-    dense_logits: dict[str, Tensor] = {}
-    times: dict[str, dict[str, float]] = {case: {} for case in CASES}
-    print(f"{'':30}{'ms':>9}{'error':>8}  speed over")
+    steps = {case: make_step(shape, *size, device) for case, size in CASES.items()}
+    runs: dict[str, dict[str, Callable[[], Tensor]]] = {case: {} for case in CASES}
     for name, contender in CONTENDERS.items():
-        torch.compiler.reset()
         blocks = [Block(shape, contender, device) for _ in range(shape.num_hidden_layers)]
-        for block in blocks:
+        for block in blocks:  # They share one compiled function.
             block.compile(fullgraph=True, dynamic=False, disable=args.no_compile)
-        for case, (batch, new) in CASES.items():
-            step = make_step(shape, blocks, batch, new, device)
-            logits = step().float()
-            taken = step_time(step, device, args.rounds)
-            expected = dense_logits.setdefault(case, logits)
-            error = float((logits - expected).norm() / expected.norm())
-            ratios = ", ".join(f"{peer} {ms / taken:.2f}x" for peer, ms in times[case].items())
-            print(f"{name:12}{case:18}{taken:9.3f}{error:8.3f}  {ratios}", flush=True)
-            times[case][name] = taken
-            if not error < 0.1:
-                raise SystemExit(f"{name} gives other logits than bf16")
+        for case, step in steps.items():
+            runs[case][name] = captured(functools.partial(step, blocks), device)
+    report(runs, device, args.rounds)
 
 
 if __name__ == "__main__":

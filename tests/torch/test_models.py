@@ -236,8 +236,24 @@ def test_generates_and_compiles(llama, device):
     model, reference = from_pretrained(llama[0], device), load_float(llama[1]).to(device)
     options = {"inputs": TOKENS.to(device), "max_new_tokens": 6, "do_sample": False}
     assert torch.equal(model.generate(**options), reference.generate(**options))
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    products = []
+
+    def backend(graph, inputs):
+        products.extend(node for node in graph.graph.nodes if "nybble" in str(node.target))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
     assert error(logits(compiled), logits(reference)) <= 1e-4
+    assert len(products) == 8  # q, k and v still share one.
+
+
+def test_cuda_generation_compiles_itself_with_a_static_cache(llama, cuda):
+    model = from_pretrained(llama[0], cuda)
+    options = {"inputs": TOKENS.to(cuda), "max_new_tokens": 6, "do_sample": False}
+    expected = model.generate(**options)
+    with torch._inductor.config.patch({"triton.cudagraph_or_error": True}):
+        assert torch.equal(model.generate(**options, cache_implementation="static"), expected)
+    assert hasattr(model, "_compiled_call")
 
 
 def test_a_model_survives_copies(llama, device):
@@ -371,4 +387,4 @@ def test_the_benchmarks_run(monkeypatch, capsys):
     arguments = "tiny", "--rounds=1", "--tokens=2"
     run_script("bench/decode_transformers.py", *arguments, monkeypatch=monkeypatch)
     transformers.logging.enable_progress_bar()
-    assert capsys.readouterr().out.count("\nnybble, ") == 2
+    assert capsys.readouterr().out.count("\nnybble ") == 1
