@@ -55,7 +55,7 @@ TEST(Choice, EveryFormatHasATensorCorePlanThatFitsTheDevice) {
     for (const test::Family& family : test::all_families()) {
       for (const auto& [m, n, k] :
            {std::array{1, 1, 32}, {9, 4096, 4096}, {300, 33, 20000}, {5000, 73448, 576}}) {
-        const Plan plan = choose(gpu, {family.spec(n, k), DType::f16, m, true});
+        const Plan plan = choose(gpu, {family.spec(n, k), DType::f16, m});
         EXPECT_EQ(plan.loop, gpu.loop) << family << " on sm_" << gpu.architecture << " at M=" << m;
         EXPECT_LE(plan.shared_bytes, gpu.shared_bytes) << plan.name();
         EXPECT_GE(resident_blocks(gpu, plan), 1) << plan.name();
@@ -131,7 +131,7 @@ TEST(Choice, CommonFormatsHaveKernelsOfTheirOwn) {
 TEST(Choice, Fp8IsUsedOnlyWhereAllowedAndQuicker) {
   const auto uses_fp8 = [](int m, Precision precision, bool batch_invariant) {
     const Job job{
-        {Format::parse("int4-g128"), 4096, 4096}, DType::bf16, m, true, batch_invariant, precision};
+        {Format::parse("int4-g128"), 4096, 4096}, DType::bf16, m, batch_invariant, precision};
     return choose(kH100, job).kernel().uses_fp8();
   };
   EXPECT_TRUE(uses_fp8(4096, Precision::fast, false));
@@ -156,7 +156,7 @@ TEST(Choice, BatchInvarianceCutsKAlikeAtEveryM) {
       for (const auto& [n, k] : {std::array{40, 300}, {4096, 14336}}) {
         std::set<std::tuple<Loop, bool, int, int>> orders;
         for (const int m : {1, 12, 33, 300, 20000}) {
-          const Plan plan = choose(gpu, {family.spec(n, k), DType::bf16, m, m % 2 == 0, true});
+          const Plan plan = choose(gpu, {family.spec(n, k), DType::bf16, m, true});
           orders.emplace(plan.loop, plan.kernel().uses_wgmma(), plan.tiling.k_teams,
                          plan.tiling.splits);
         }

@@ -48,7 +48,6 @@ std::vector<Measured> read_sweep(const Capabilities& gpu) {
         point.job.tokens;
     point.job.b.format = Format::parse(format);
     point.job.type = parse_dtype(type);
-    point.job.simple_output = true;
     point.job.precision = Precision::fast;  // Its candidates include those of `exact`.
     for_each_candidate(gpu, point.job, [&](const Plan& plan) {
       const auto found = times.find(concat(plan.name(), plan.tiling.row_tiles.pieces()));

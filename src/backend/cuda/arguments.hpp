@@ -2,6 +2,7 @@
 
 // What the host hands to kernels. "Tokens" are the rows of A and D, and "rows" those of B.
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -63,6 +64,7 @@ struct Weights {
   FloatPair floats;
   Scale scale;
   Offset offset;
+  bool odd_steps;  ///< A group is an odd number of steps.
 
   [[nodiscard]] constexpr int group_at(int step) const { return group_steps.divide(step); }
   /// Where, in a panel's records, the window starts that holds all that a tile and those after it
@@ -85,10 +87,8 @@ struct Output {
   MutableMatrixView d;
   Epilogue epilogue;
   const std::int32_t* device_rows;
-  int rows;            ///< N
-  bool simple;         ///< Aligned pairs, and no more to the epilogue than alpha and a bias.
-  bool aligned_pairs;  ///< Two neighbours in D can be stored at once.
-  bool simple_gate;    ///< A 16-bit D, and no more than alpha, a bias and either SwiGLU.
+  int rows;          ///< N
+  bool whole_pairs;  ///< `Writer::write_pairs` can write it.
 };
 
 struct Range {
@@ -122,10 +122,11 @@ class Partition {
 /// How the work is cut up. A block of threads is `row_teams` x `k_teams` teams. A team is a warp
 /// where it uses mma.sync, and a warpgroup where it uses wgmma; `KernelShape` gives its rows.
 struct Tiling {
-  int tokens = 0;  ///< In a tile of D.
+  int tokens = 0;  ///< The kernel's. A tile of D has `stage_tokens`, which may be fewer.
   int row_teams = 1;
   int k_teams = 1;
   int splits = 1;       ///< Blocks that share one tile's K.
+  int sharers = 1;      ///< Blocks with the same tokens that take turns to fetch them for all.
   int stages = 0;       ///< In a ring. The mma loop has one ring for each k team.
   Divisor k_team_of{};  ///< Of a warp.
   int token_tiles = 0;
@@ -147,6 +148,8 @@ struct Tiling {
   // The tma loop's, from the start of the ring.
   int sums_at = 0;
   int barriers_at = 0;
+
+  [[nodiscard]] constexpr int cluster_size() const { return splits * sharers; }
 };
 
 /// The part of D that a block computes at a time. An item is one of them in one member.
@@ -205,6 +208,7 @@ inline constexpr int kMaxMmaStages = 6;
 inline constexpr int kMaxTmaStages = 8;
 inline constexpr int kMmaTokenBytes = (kTile.cols * 2) + 16;  ///< Padded against bank conflicts.
 inline constexpr int kLineBytes = 128;  ///< Of activations in the tma loop: what one swizzle spans.
+inline constexpr int kHeightStep = 16;
 inline constexpr int kPairTableBytes = 256 * kLanes * 4;
 inline constexpr int kUnitBytes = kStripRows * 8 * 4;  ///< The sums of a strip for eight tokens.
 inline constexpr int kTmaBarrierBytes = ((2 * kMaxTmaStages) + 1) * 8;
@@ -230,6 +234,15 @@ struct KernelShape {
   [[nodiscard]] constexpr int warp_strips() const { return team_strips() / team_warps(); }
   /// Whether a stage has room only for the tokens that there are.
   [[nodiscard]] constexpr bool trims_stages() const { return tokens <= 16; }
+  /// The least height that holds so many tokens. High tiles have a wgmma for each multiple of 16.
+  [[nodiscard]] constexpr int height_for(int wanted) const {
+    if (lowest_height() == tokens) return tokens;
+    return std::max(round_up(wanted, kHeightStep), lowest_height());
+  }
+  /// Below 80 tokens it takes longer to decode than to multiply.
+  [[nodiscard]] constexpr int lowest_height() const {
+    return loop == Loop::tma && tokens >= 128 && !uses_fp8() ? 80 : tokens;
+  }
   /// Units of sums that a warp finishes together, so that their latencies overlap.
   [[nodiscard]] constexpr int units_at_once() const {
     if (tokens >= 64) return 4;
@@ -240,6 +253,11 @@ struct KernelShape {
     if (loop != Loop::tma) return 0;
     return tokens >= 128 ? 4 : 1;
   }
+  /// What each consumer then has.
+  [[nodiscard]] constexpr int consumer_registers() const {
+    if (uses_fp8()) return 232;
+    return tokens == 192 ? 160 : 112;
+  }
   /// The warps that a multiprocessor's registers must suffice for. Low tiles leave room for the
   /// next kernel's blocks.
   [[nodiscard]] constexpr int resident_warps(const Scheme& scheme) const {
@@ -247,6 +265,7 @@ struct KernelShape {
     if (loop == Loop::mma) return tokens <= 16 ? 20 : 512 / tokens;
     if (loop == Loop::wgmma) return tokens == 128 ? 16 : 20;
     if (uses_fp8()) return 12;
+    if (tokens == 192) return 16;
     const bool one_scale = scheme.scale_steps == kTileSteps;
     if (tokens == 8) return one_scale ? 32 : 24;
     return tokens <= 32 && one_scale ? 24 : 20;

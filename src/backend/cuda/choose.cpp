@@ -23,7 +23,6 @@ int invariant_cut(const Capabilities& gpu, const Job& job) {
     const Job sample{.b = job.b,
                      .type = job.type,
                      .tokens = tokens,
-                     .simple_output = true,
                      .batch_invariant = true,
                      .members = job.members};
     std::array<double, kCuts> times{};

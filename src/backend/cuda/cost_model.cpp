@@ -40,8 +40,9 @@ struct Load {
 
   Load(const Capabilities& gpu, const Plan& plan) {
     const Tiling& tiling = plan.tiling;
-    const double usable = plan.loop == Loop::tma ? gpu.clusters.at(tiling.splits) * tiling.splits
-                                                 : gpu.multiprocessors;
+    const double usable = plan.loop == Loop::tma
+                              ? gpu.clusters.at(tiling.cluster_size()) * tiling.cluster_size()
+                              : gpu.multiprocessors;
     const int resident = resident_blocks(gpu, plan);
     const double blocks = std::ceil(static_cast<double>(plan.blocks) * tiling.splits / usable);
     items = std::ceil(static_cast<double>(tiling.row_tiles.pieces()) * tiling.token_tiles *
@@ -78,7 +79,8 @@ double estimate_time(const Capabilities& gpu, const Job& job, const Plan& plan,
 
   // One stage of each of a block's rings.
   const double decoding = decode_instructions(scheme) + (kernel.uses_fp8() ? 64 : 0);
-  const double products = tiling.tokens * (kernel.uses_fp8() ? costs.fp8 : 1);
+  const double products = (kernel.uses_wgmma() ? tiling.stage_tokens : tiling.tokens) *
+                          (kernel.uses_fp8() ? costs.fp8 : 1);
   const double multiplying = kernel.uses_wgmma() ? costs.wgmma : costs.mma * tiling.tokens;
   const double warp =
       costs.tile + (kernel.warp_strips() * ((costs.decode * decoding) + multiplying));
@@ -86,11 +88,12 @@ double estimate_time(const Capabilities& gpu, const Job& job, const Plan& plan,
   const double busiest_scheduler =
       std::ceil(warps / kSchedulers) * load.teams / tiling.row_teams / load.together;
   const double stage_bytes = rings * tiling.stage_bytes;
-  const double stage = combined({busiest_scheduler * warp, costs.tensor * strips * products,
-                                 costs.supply * stage_bytes,
-                                 (costs.lone_tile + (costs.lone_warp * warp)) / load.together,
-                                 costs.load_latency / (tiling.stages - 1) / load.together}) /
-                       kClocksPerMicrosecond;
+  const double stage =
+      combined({busiest_scheduler * warp, costs.tensor * strips * products,
+                costs.supply * (stage_bytes - (tiling.codes_at * (1 - 1.0 / tiling.sharers))),
+                (costs.lone_tile + (costs.lone_warp * warp)) / load.together,
+                costs.load_latency / (tiling.stages - 1) / load.together}) /
+      kClocksPerMicrosecond;
 
   const double stages = load.items * tiling.depths.longest();
   const double weights = static_cast<double>(job.b.rows) *

@@ -117,7 +117,7 @@ Workspace Gpu::workspace(std::size_t size, const Options& options) const {
 void Gpu::count_clusters() {
   const Plan probe{.loop = Loop::tma,
                    .scheme = std::countr_zero(capabilities_.schemes),
-                   .tiling = {.tokens = 128}};
+                   .tiling = {.tokens = 192}};
   for (unsigned size = 1; size < capabilities_.clusters.size(); ++size) {
     cudaLaunchAttribute cluster{
         .id = cudaLaunchAttributeClusterDimension, .pad = {}, .val = {.clusterDim = {1, size, 1}}};
@@ -140,7 +140,8 @@ const void* Gpu::prepared_kernel(const Plan& plan, DType type) const {
   if (plan.loop == Loop::plain) return kernel;
   const int variant =
       (plan.grouped ? 4 : 0) + (plan.loop != Loop::mma ? 2 : 0) + (type == DType::f16 ? 1 : 0);
-  const std::uint64_t bit = static_cast<std::uint64_t>(tokens / 8) << (8 * variant);
+  const auto tile = std::ranges::find(kTokenTiles, tokens) - kTokenTiles.begin();
+  const std::uint64_t bit = std::uint64_t{1} << (tile + (8 * variant));
   std::atomic<std::uint64_t>& prepared = prepared_.at(plan.scheme);
   if ((prepared & bit) == 0) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -74,18 +74,13 @@ Activations prepare_activations(const Queue& queue, const Task& task, const Rout
 }
 
 Route route_of(const Capabilities& gpu, const Problem& problem, const Options& options) {
-  Route route = choose_route(gpu, Pattern::of(problem), spec_of_b(problem), options.precision);
-  // See `Writer::dense`.
-  route.finishes |= problem.epilogue.activation == Activation::clamped_swiglu;
-  return route;
+  return choose_route(gpu, Pattern::of(problem), spec_of_b(problem), options.precision);
 }
 
 Job job_on(const Route& route, const Problem& problem, const Options& options) {
   return {.b = spec_of_b(problem),
           .type = route.type,
           .tokens = static_cast<int>(problem.m()),
-          .simple_output = !route.finishes && !route.rounds && problem.d.dtype == route.type &&
-                           output_of(problem.d, problem.epilogue, nullptr, 0).simple,
           .batch_invariant = options.batch_invariant,
           .precision = options.precision};
 }
@@ -157,9 +152,10 @@ void Gpu::run(const Plan& plan, const Problem& problem, const Options& options) 
                        .partials = loop_memory + (scratch.size() - scratch.partials)};
   const void* kernel = prepared_kernel(plan, route.type);
   if (plan.loop == Loop::tma) {
+    const int cluster_width = tiling.cluster_size() > 1 ? tiling.sharers : 0;
     queue.launch(kernel,
-                 {plan.blocks, tiling.splits, plan.threads, plan.shared_bytes, tiling.splits > 1},
-                 args, tensor_maps(args, static_cast<int>(image.packed.tile_bytes)));
+                 {plan.blocks, tiling.splits, plan.threads, plan.shared_bytes, cluster_width}, args,
+                 tensor_maps(args, static_cast<int>(image.packed.tile_bytes)));
   } else {
     const int height = plan.loop == Loop::plain ? tiling.token_tiles : tiling.splits;
     queue.launch(kernel, {plan.blocks, height, plan.threads, plan.shared_bytes}, args);

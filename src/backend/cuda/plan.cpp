@@ -64,7 +64,8 @@ class Planner {
           const Plan plan = start(row_teams, k_teams, splits);
           if (splits > 1 && !may_split(plan.tiling)) break;
           if (kernel_.loop == Loop::tma) {
-            tma_plans(plan);
+            for (int sharers = 1; sharers <= most_sharers(plan.tiling); sharers *= 2)
+              tma_plans(plan, sharers);
           } else {
             copying_plans(plan);
           }
@@ -89,8 +90,9 @@ class Planner {
                   .row_tiles = Partition(teams_ * copies, ceil_div(teams_, row_teams) * copies),
                   .depths = Partition(static_cast<int>(ceil_div(layout_.tiles, stage_tiles)),
                                       splits * k_teams / stage_tiles)};
-    tiling.stage_tokens =
-        kernel_.trims_stages() ? std::min(kernel_.tokens, job_.tokens) : kernel_.tokens;
+    tiling.stage_tokens = kernel_.trims_stages()
+                              ? std::min(kernel_.tokens, job_.tokens)
+                              : kernel_.height_for(ceil_div(job_.tokens, tiling.token_tiles));
     tiling.codes_at =
         tiling.stage_tokens *
         (swizzled ? stage_tiles * kernel_.token_lines() * kLineBytes : kMmaTokenBytes);
@@ -136,6 +138,11 @@ class Planner {
            (kernel_.loop == Loop::tma || partials <= partials_limit(gpu_, job_.b, job_.tokens));
   }
 
+  [[nodiscard]] int most_sharers(const Tiling& tiling) const {
+    if (!kernel_.uses_wgmma()) return 1;
+    return std::min({kMaxSharers, kMaxSplits / tiling.splits, tiling.row_tiles.pieces()});
+  }
+
   [[nodiscard]] int table_bytes() const {
     return job_.b.format.has_code_table() ? kPairTableBytes : 0;
   }
@@ -146,7 +153,10 @@ class Planner {
 
   void offer(Plan plan) const {
     if (plan.shared_bytes > gpu_.shared_bytes) return;
-    const std::int64_t resident = std::int64_t{resident_blocks(gpu_, plan)} * gpu_.multiprocessors;
+    const int sharers = plan.tiling.sharers;
+    const std::int64_t resident =
+        std::int64_t{resident_blocks(gpu_, plan)} *
+        (sharers > 1 ? gpu_.clusters.at(sharers) * sharers : gpu_.multiprocessors);
     plan.blocks = static_cast<int>(plan.tiling.direct ? std::min(items_of(plan.tiling), resident)
                                                       : items_of(plan.tiling));
     if (kernel_.loop == Loop::tma) {
@@ -174,16 +184,20 @@ class Planner {
     }
   }
 
-  void tma_plans(Plan plan) const {
+  void tma_plans(Plan plan, int sharers) const {
     constexpr int kLongestBoxBytes = 2048;
     Tiling& tiling = plan.tiling;
     if (tiling.window_bytes > kLongestBoxBytes ||
         !kSchemes[scheme_].scheme.fits(job_.b.format, tiling.k_teams * kTile.cols))
       return;
-    tiling.direct = job_.simple_output && tiling.splits == 1 && tiling.k_teams == 1;
+    tiling.direct = tiling.splits == 1 && tiling.k_teams == 1;
+    tiling.sharers = sharers;
+    if (round_up(tiling.row_tiles.pieces(), sharers) > teams_) return;
+    tiling.row_tiles = Partition(teams_, round_up(tiling.row_tiles.pieces(), sharers));
     // More and smaller tiles, so that the last wave is full. It is no gain for a single wave.
-    const int wave = gpu_.clusters.at(tiling.splits);
-    const std::int64_t filled = round_up(items_of(tiling), wave) / tiling.token_tiles;
+    const int wave = gpu_.clusters.at(tiling.cluster_size()) * sharers;
+    const std::int64_t filled =
+        round_up(items_of(tiling), wave) / tiling.token_tiles / sharers * sharers;
     tma_rings(plan);
     if (tiling.row_teams > 1 && filled > tiling.row_tiles.pieces() &&
         filled * (tiling.row_teams - 1) < teams_ && items_of(tiling) > wave) {
@@ -259,7 +273,8 @@ std::string Plan::name() const {
   std::string start = concat(loop_name(), grouped ? "-grouped/" : "/", kSchemes.at(scheme).name);
   if (loop == Loop::plain) return start;
   return concat(start, "/m", tiling.tokens, 'n', item().rows, 'k', tiling.k_teams, 's',
-                tiling.splits, 'x', tiling.stages);
+                tiling.splits, 'x', tiling.stages,
+                tiling.sharers > 1 ? concat('c', tiling.sharers) : "");
 }
 
 int resident_blocks(const Capabilities& gpu, const Plan& plan) {
@@ -304,7 +319,7 @@ void for_each_candidate(const Capabilities& gpu, const Job& job,
     if (job.batch_invariant && loop == Loop::tma && !kernel.uses_wgmma()) continue;
     // Many low tiles would decode each weight too often.
     if (tokens >= 32 || 2 * tokens >= job.tokens) Planner(gpu, job, kernel, scheme, visit).run();
-    if (tokens >= job.tokens) break;
+    if (tokens >= job.tokens && tokens != 128) break;
   }
 }
 

@@ -14,6 +14,7 @@
 namespace nybble::cuda {
 
 inline constexpr int kMaxSplits = 8;
+inline constexpr int kMaxSharers = 4;
 inline constexpr int kMaxKTeams = 12;
 
 struct Capabilities {
@@ -35,7 +36,6 @@ struct Job {
   MatrixSpec b;
   DType type = DType::bf16;  ///< A's.
   int tokens = 0;
-  bool simple_output = false;  ///< A `direct` tiling can write it.
   bool batch_invariant = false;
   Precision precision = Precision::exact;
   int members = 0;  ///< If not 0, this is a typical one of so many that share a launch.

@@ -27,7 +27,7 @@ struct Queue {
     std::int64_t height;
     int threads;
     int shared_bytes = 0;
-    bool clustered = false;  ///< Each column of the grid is a cluster.
+    int cluster_width = 0;  ///< If not 0, so many columns of the grid are a cluster.
   };
 
   template <class... Parameters>
@@ -39,9 +39,10 @@ struct Queue {
       attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }
-    if (geometry.clustered) {
+    if (geometry.cluster_width != 0) {
       attributes[count].id = cudaLaunchAttributeClusterDimension;
-      attributes[count++].val.clusterDim = {1, height, 1};
+      attributes[count++].val.clusterDim = {static_cast<unsigned>(geometry.cluster_width), height,
+                                            1};
     }
     const cudaLaunchConfig_t config{{static_cast<unsigned>(geometry.width), height, 1},
                                     {static_cast<unsigned>(geometry.threads), 1, 1},

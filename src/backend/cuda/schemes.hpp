@@ -22,6 +22,15 @@ inline constexpr unsigned kFloatScales = kinds(Scale::f32, Scale::f16, Scale::bf
 inline constexpr unsigned kNoOffset = kinds(Offset::none);
 inline constexpr unsigned kWholeOffsets = kinds(Offset::none, Offset::zero_point);
 
+/// Sets of kinds of scale and offset.
+struct TermKinds {
+  unsigned scales;
+  unsigned offsets;
+
+  [[nodiscard]] constexpr bool are_biased() const { return (offsets & ~kWholeOffsets) != 0; }
+  bool operator==(const TermKinds&) const = default;
+};
+
 struct Scheme {
   Code code;  ///< `Code::table` stands for all tables.
   int bits;
@@ -31,6 +40,15 @@ struct Scheme {
 
   [[nodiscard]] constexpr bool has(Scale scale) const { return (scales & kinds(scale)) != 0; }
   [[nodiscard]] constexpr bool has(Offset offset) const { return (offsets & kinds(offset)) != 0; }
+  [[nodiscard]] constexpr TermKinds term_kinds() const { return {scales, offsets}; }
+  /// Those with which checkpoints have these codes. A scheme that takes any kind tries them first.
+  [[nodiscard]] constexpr std::array<TermKinds, 2> usual_kinds() const {
+    if (code == Code::table) return {{{kFloatScales, kNoOffset}}};
+    if (code != Code::integer) return {{{kinds(Scale::e8m0), kNoOffset}}};
+    const TermKinds k_quant = {kinds(bits == 2 ? Scale::block_uint4 : Scale::block_int8),
+                               bits % 3 == 0 ? kNoOffset : kinds(Offset::block_min)};
+    return {{{kFloatScales, kWholeOffsets}, bits < 8 ? k_quant : TermKinds{}}};
+  }
   [[nodiscard]] constexpr FragmentMap map() const { return {code, bits}; }
   /// Serves every format with its codes, at some cost for each group.
   [[nodiscard]] constexpr bool is_general() const { return scale_steps == 1 && scales == kAnyKind; }
@@ -96,7 +114,7 @@ enum class Loop : std::uint8_t { plain, mma, tma, wgmma };
 /// The heights of activation tile that kernels are compiled for. The last multiplies in fp8, where
 /// a lower one would leave no time to decode.
 inline constexpr int kFp8Tokens = 256;
-inline constexpr std::array<int, 6> kTokenTiles = {8, 16, 32, 64, 128, kFp8Tokens};
+inline constexpr std::array<int, 7> kTokenTiles = {8, 16, 32, 64, 128, 192, kFp8Tokens};
 
 /// Kernels are rationed, and groups and the general schemes get fewer.
 constexpr bool has_kernel(Loop loop, const Scheme& scheme, int tokens, bool grouped) {
@@ -105,7 +123,7 @@ constexpr bool has_kernel(Loop loop, const Scheme& scheme, int tokens, bool grou
     return tokens == 128 || (!scheme.is_general() && (tokens == 32 || tokens == 64));
   if (grouped) return scheme.is_general() ? tokens == 32 : tokens == 16 || tokens == 64;
   if (loop == Loop::mma) return scheme.is_general() ? tokens == 8 || tokens == 32 : tokens <= 64;
-  return scheme.is_general() ? tokens == 8 || tokens == 32 || tokens == 128 : true;
+  return scheme.is_general() ? tokens == 8 || tokens == 32 || tokens == 192 : true;
 }
 
 }  // namespace nybble::cuda

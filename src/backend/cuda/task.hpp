@@ -151,13 +151,12 @@ NYBBLE_ANYWHERE bool rows_aligned(const MatrixView& matrix, int bytes) {
 
 NYBBLE_ANYWHERE Output output_of(const MutableMatrixView& d, const Epilogue& epilogue,
                                  const std::int32_t* device_rows, int rows) {
-  const bool pairs =
-      d.dtype != DType::f32 && d.cols % 2 == 0 && !epilogue.gated && rows_aligned(d, 4);
-  const bool simple = pairs && epilogue.beta == 0 && epilogue.activation == Activation::none;
-  const bool simple_gate = d.dtype != DType::f32 && epilogue.gated && epilogue.beta == 0 &&
-                           (epilogue.activation == Activation::silu ||
-                            epilogue.activation == Activation::clamped_swiglu);
-  return {d, epilogue, device_rows, rows, simple, pairs, simple_gate};
+  const bool d_fits = epilogue.gated ? d.dtype != DType::f32
+                                     : rows_aligned(d, 2 * static_cast<int>(size_of(d.dtype)));
+  const bool c_fits =
+      epilogue.beta == 0 || (epilogue.c.dtype != DType::f32 && rows_aligned(epilogue.c, 4));
+  return {d, epilogue, device_rows, rows,
+          rows % 2 == 0 && d_fits && c_fits && epilogue.activation != Activation::gelu};
 }
 
 NYBBLE_ANYWHERE Weights weights_of(const std::byte* bytes, const ImageLayout& image) {
@@ -178,7 +177,8 @@ NYBBLE_ANYWHERE Weights weights_of(const std::byte* bytes, const ImageLayout& im
           .record = layout.record,
           .floats = FloatPair::of(format.scale),
           .scale = format.scale,
-          .offset = format.offset};
+          .offset = format.offset,
+          .odd_steps = layout.group_cols / kStepCols % 2 != 0};
 }
 
 NYBBLE_ANYWHERE Source source_of(const MatrixView& a, const std::byte* bytes,

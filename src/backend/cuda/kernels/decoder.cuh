@@ -77,6 +77,9 @@ class StripDecoder {
 
  public:
   using Codes = Run<FragmentMap{kScheme.code, kScheme.bits}>;
+  /// What the operands are narrowed to. MXFP4 weights are exact in the upper byte of an f16.
+  static constexpr Code kFp8 =
+      kScheme.code == Code::e2m1 && kScheme.scales == kinds(Scale::e8m0) ? Code::e5m2 : Code::e4m3;
   static constexpr int kTableBytes = Read::kTable ? kPairTableBytes : 0;
 
   StripDecoder() = default;
@@ -88,12 +91,23 @@ class StripDecoder {
   static constexpr float kSumScale = power_of_two(-Read::weight_exponent());
 
   /// The four lanes that share two rows also share the work on a tile's scales.
-  NYBBLE_DEVICE void begin_tile(Window window, int tile) {
+  template <TermKinds kKnown>
+  NYBBLE_DEVICE void begin_tile(Window window, int tile, Known<kKnown> /*kinds*/) {
 #pragma unroll
     for (int i = 0; i < kTermsPerLane; ++i) {
-      const int step = kShared ? ((4 * i) + (lane_index() % 4)) * kScheme.scale_steps : 0;
-      owned_[i] = terms_of(Record<kScheme>(*b_, window, tile, step, row_));
+      const int step = kShared ? (2 * (lane_index() % 4)) + i : 0;
+      owned_[i] = i == 0 || b_->odd_steps
+                      ? terms_of(Record<kScheme, kKnown>(*b_, window, tile, step, row_))
+                      : owned_[0];
     }
+  }
+
+  NYBBLE_DEVICE void begin_tile(Window window, int tile) {
+    with_kinds([&](auto known) { begin_tile(window, tile, known); });
+  }
+  template <class Body>
+  NYBBLE_DEVICE void with_kinds(Body body) const {
+    with_term_kinds<kScheme>(*b_, body);
   }
 
   /// The operand for a step of the tile. Steps are taken in order.
@@ -115,7 +129,7 @@ class StripDecoder {
   static constexpr bool kShared = kScheme.scale_steps < kTileSteps;
   static constexpr int kTermsPerLane = kScheme.scale_steps == 1 ? 2 : 1;
   static constexpr bool kSymmetric = kScheme.offsets == kNoOffset;
-  static constexpr bool kBiased = (kScheme.offsets & ~kWholeOffsets) != 0;
+  static constexpr bool kBiased = kScheme.term_kinds().are_biased();
   /// -Z * S is exact when Z is a power of two, so then one fused multiply-add does it all.
   static constexpr bool kFolded = Read::kInteger && Read::kBf16 && kSymmetric;
 
@@ -131,13 +145,14 @@ class StripDecoder {
     return bits_as<Floats>(kBases | zeros.x | (zeros.y << (16 + Read::kOddShift)));
   }
 
-  NYBBLE_DEVICE Terms terms_of(const Record<kScheme>& record) const {
+  template <TermKinds kKnown>
+  NYBBLE_DEVICE Terms terms_of(const Record<kScheme, kKnown>& record) const {
     constexpr float kEven = power_of_two(Read::weight_exponent() - Read::code_exponent(false));
     constexpr float kOdd = power_of_two(Read::weight_exponent() - Read::code_exponent(true));
     const float2 scale = record.scales() * range_.gain;
     // A group of zeros has no say in the gain, and its scale must not turn them into NaN.
     Terms terms{round_pair_finite<kType>(scale * float2{kEven, kOdd})};
-    if constexpr (kBiased) {
+    if constexpr (kKnown.are_biased()) {
       // Rounding S * q and a large B apart would lose their small sum. So subtract the code nearest
       // to a weight of zero, which is exact, and keep only the remainder in B.
       const auto [zero, stored_bias] = record.zeros_and_biases();
@@ -160,11 +175,11 @@ class StripDecoder {
 
   template <int kGroup>
   NYBBLE_DEVICE Terms terms_at() const {
-    Terms terms = owned_[kGroup / 4];
+    Terms terms = owned_[kGroup % kTermsPerLane];
     if constexpr (kShared) {
       const auto share = [](Floats& value) {
-        value =
-            bits_as<Floats>(__shfl_sync(kAllLanes, bits_as<std::uint32_t>(value), kGroup % 4, 4));
+        value = bits_as<Floats>(
+            __shfl_sync(kAllLanes, bits_as<std::uint32_t>(value), kGroup / kTermsPerLane, 4));
       };
       share(terms.scale);
       if constexpr (!kSymmetric) share(terms.zero);

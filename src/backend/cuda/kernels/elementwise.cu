@@ -35,7 +35,7 @@ __global__ __launch_bounds__(kElementwiseThreads) void reduction_kernel(
       static_cast<int>((blockIdx.x * kElementwiseThreads / kLanes) + (threadIdx.x / kLanes));
   if (strip * kStripRows >= args.out.rows) return;
   const int octet = static_cast<int>(blockIdx.y);
-  const Writer writer = Writer::dense(args.out);
+  const Writer writer(args.out);
   float4 total[1];
   add_up(split_sums(args, strip, octet), args.tiling.splits, total);
   writer.write_units(writer.target(8 * octet, strip), total);
@@ -50,10 +50,7 @@ struct Step {
     std::uint32_t words[kStepCols / 2];
     memcpy(words, halves, sizeof words);
 #pragma unroll
-    for (int i = 0; i < kStepCols / 2; ++i) {
-      pairs[i] = type == DType::f16 ? __half22float2(bits_as<__half2>(words[i]))
-                                    : __bfloat1622float2(bits_as<__nv_bfloat162>(words[i]));
-    }
+    for (int i = 0; i < kStepCols / 2; ++i) pairs[i] = widen_pair(type, words[i]);
   }
 };
 

@@ -32,56 +32,74 @@ NYBBLE_DEVICE void store_element(void* array, DType type, std::int64_t index, fl
   }
 }
 
-NYBBLE_DEVICE float activate(Activation activation, float x) {
-  if (activation == Activation::relu) return x < 0 ? 0 : x;
-  if (activation == Activation::gelu) return x * normcdff(x);
-  // The tanh form of GELU is x * sigmoid(2u), where SiLU is x * sigmoid(x).
-  constexpr float kTwiceRoot = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
-  const float gate =
-      activation == Activation::silu ? x : kTwiceRoot * x * fmaf(0.044715F * x, x, 1);
-  return __fdividef(x, 1 + __expf(-gate));
+NYBBLE_DEVICE float2 widen_pair(DType type, std::uint32_t bits) {
+  return type == DType::f16 ? __half22float2(bits_as<__half2>(bits))
+                            : __bfloat1622float2(bits_as<__nv_bfloat162>(bits));
 }
 
-/// A gated `Activation::silu` or `Activation::clamped_swiglu`, without a branch between them.
-class Swiglu {
+/// Every activation but the exact GELU, without a branch between them. Comparisons keep a NaN,
+/// which `fminf` would drop.
+class Activator {
  public:
-  NYBBLE_DEVICE explicit Swiglu(const Epilogue& epilogue) {
-    if (epilogue.activation != Activation::clamped_swiglu) return;
-    limit_ = epilogue.limit;
-    slope_ = 1.702F;
-    offset_ = 1;
+  NYBBLE_DEVICE explicit Activator(const Epilogue& epilogue) {
+    const Activation kind = epilogue.activation;
+    has_sigmoid_ = kind != Activation::none && kind != Activation::relu;
+    if (kind == Activation::relu) floor_ = 0;
+    if (kind == Activation::gelu_tanh) {
+      // The tanh form of GELU is x * sigmoid(2u), where SiLU is x * sigmoid(x).
+      slope_ = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
+      cubic_ = 0.044715F * slope_;
+    }
+    if (kind == Activation::clamped_swiglu) {
+      limit_ = epilogue.limit;
+      slope_ = 1.702F;
+      up_offset_ = 1;
+    }
   }
 
-  /// The two factors of the result. `fminf` would drop a NaN.
-  [[nodiscard]] NYBBLE_DEVICE float2 factors(float2 values) const {
-    const float gate = values.x > limit_ ? limit_ : values.x;
-    const float up = fabsf(values.y) > limit_ ? copysignf(limit_, values.y) : values.y;
-    return {__fdividef(gate, 1 + __expf(-slope_ * gate)), up + offset_};
+  NYBBLE_DEVICE float operator()(float value) const {
+    const float x = value > limit_ ? limit_ : value;
+    const float smooth = __fdividef(x, 1 + __expf(-x * fmaf(cubic_ * x, x, slope_)));
+    const float rectified = x < floor_ ? floor_ : x;
+    return has_sigmoid_ ? smooth : rectified;
+  }
+
+  /// What a gate is multiplied by.
+  [[nodiscard]] NYBBLE_DEVICE float up(float value) const {
+    return (fabsf(value) > limit_ ? copysignf(limit_, value) : value) + up_offset_;
   }
 
  private:
+  bool has_sigmoid_;
+  float floor_ = -std::numeric_limits<float>::infinity();
   float limit_ = std::numeric_limits<float>::infinity();
   float slope_ = 1;
-  float offset_ = 0;
+  float cubic_ = 0;
+  float up_offset_ = 0;
 };
+
+// Sums are handled in units: a strip by eight tokens, which is a float4 in each lane of a warp,
+// just as the tensor cores leave it. Where K is cut, a unit's parts lie one after another.
+
+/// The unit of a strip's sums that starts at token 8 * octet, with the rows' factors applied.
+template <int kSums>
+NYBBLE_DEVICE float4 unit_of(const float (&sums)[kSums], int octet, float scale, float2 factors) {
+  const float* unit = &sums[4 * octet];
+  return {unit[0] * scale * factors.x, unit[1] * scale * factors.x, unit[2] * scale * factors.y,
+          unit[3] * scale * factors.y};
+}
 
 /// Applies the epilogue, with the values that it reads from the device's memory.
 class Writer {
  public:
-  /// The loops for one product do without `Swiglu`'s code. Their SiLU goes the long way, and the
-  /// finishing kernel clamps.
-  static NYBBLE_DEVICE Writer dense(const Output& out) { return Writer(out, false); }
-
-  NYBBLE_DEVICE explicit Writer(const Output& out, bool has_swiglu = true)
-      : out_(out),
-        has_swiglu_(has_swiglu),
-        alpha_(out.epilogue.alpha),
-        tokens_(static_cast<int>(out.d.rows)) {
+  NYBBLE_DEVICE explicit Writer(const Output& out)
+      : out_(out), alpha_(out.epilogue.alpha), tokens_(static_cast<int>(out.d.rows)) {
     if (out.epilogue.device_alpha != nullptr) alpha_ *= *out.epilogue.device_alpha;
     if (out.device_rows != nullptr) tokens_ = max(min(tokens_, *out.device_rows), 0);
   }
 
   [[nodiscard]] NYBBLE_DEVICE int tokens() const { return tokens_; }
+  NYBBLE_DEVICE void stop_at(int token) { tokens_ = min(tokens_, token); }
 
   /// Writes what becomes of the sums of rows `row`, which is even, and `row + 1`.
   NYBBLE_DEVICE void write(int token, int row, float2 sums) const {
@@ -93,19 +111,18 @@ class Writer {
       const float2 c = load_pair(epilogue.c.data, epilogue.c.dtype, token * epilogue.c.stride, row);
       values = {fmaf(epilogue.beta, c.x, values.x), fmaf(epilogue.beta, c.y, values.y)};
     }
-    if (has_swiglu_ && epilogue.activation == Activation::clamped_swiglu) {
-      values = Swiglu(epilogue).factors(values);
+    if (epilogue.activation == Activation::gelu) {
+      values = {values.x * normcdff(values.x),
+                values.y * (epilogue.gated ? 1 : normcdff(values.y))};
     } else if (epilogue.activation != Activation::none) {
-      values.x = activate(epilogue.activation, values.x);
-      if (!epilogue.gated) values.y = activate(epilogue.activation, values.y);
+      const Activator activate(epilogue);
+      values = {activate(values.x), epilogue.gated ? activate.up(values.y) : activate(values.y)};
     }
 
     const MutableMatrixView& d = out_.d;
     const std::int64_t start = token * d.stride;
     if (epilogue.gated) {
       store_element(d.data, d.dtype, start + (row / 2), values.x * values.y);
-    } else if (out_.aligned_pairs) {
-      static_cast<std::uint32_t*>(d.data)[(start + row) / 2] = round_pair(d.dtype, values);
     } else {
       store_element(d.data, d.dtype, start + row, values.x);
       if (row + 1 < out_.rows) store_element(d.data, d.dtype, start + row + 1, values.y);
@@ -118,26 +135,19 @@ class Writer {
     int row;
     int tokens_left;
     float2 bias;
-    std::uint32_t* pairs;
   };
 
   [[nodiscard]] NYBBLE_DEVICE Target target(int first_token, int strip) const {
     const int token = first_token + (lane_index() % 4 * 2);
     const int row = lane_row(strip * kStripRows);
-    return {token, row, row < out_.rows ? tokens_ - token : 0, biases(min(row, out_.rows - 1)),
-            static_cast<std::uint32_t*>(out_.d.data) + (token * pitch()) + (row / 2)};
+    return {token, row, row < out_.rows ? tokens_ - token : 0, biases(min(row, out_.rows - 1))};
   }
 
   /// Writes the target's unit and those of the tokens after it.
   template <int kUnits>
   NYBBLE_DEVICE void write_units(const Target& to, float4 (&units)[kUnits]) const {
-    if (out_.simple) {
-#pragma unroll
-      for (int i = 0; i < kUnits; ++i) write_simple_unit(out_.d.dtype, to, 8 * i, units[i]);
-      return;
-    }
-    if (has_swiglu_ && out_.simple_gate) return write_gated_units(to, units);
-    // The long way is compiled once: the units pass by it, as registers cannot be indexed.
+    if (out_.whole_pairs) return write_pairs(to, units);
+      // The long way is compiled once: the units pass by it, as registers cannot be indexed.
 #pragma unroll 1
     for (int i = 0; i < 2 * kUnits; ++i) {
       const float4 unit = units[0];
@@ -150,41 +160,81 @@ class Writer {
     }
   }
 
-  /// For a `simple` output: writes the unit that is `later` tokens after the target.
-  NYBBLE_DEVICE void write_simple_unit(DType type, const Target& to, int later, float4 sums) const {
-    const auto finished = [&](float even, float odd) {
-      return round_pair(type, {fmaf(even, alpha_, to.bias.x), fmaf(odd, alpha_, to.bias.y)});
-    };
-    std::uint32_t* pairs = to.pairs + (later * pitch());
-    store_if(later < to.tokens_left, pairs, finished(sums.x, sums.z));
-    store_if(later + 1 < to.tokens_left, pairs + pitch(), finished(sums.y, sums.w));
-  }
-
- private:
-  template <int kUnits>
-  NYBBLE_DEVICE void write_gated_units(const Target& to, const float4 (&units)[kUnits]) const {
-    const Swiglu swiglu(out_.epilogue);
-    const MutableMatrixView d = out_.d;
-    auto* first = static_cast<std::uint16_t*>(d.data) + (to.token * d.stride) + (to.row / 2);
+  /// Writes a strip's sums, from the registers in which the tensor cores left them.
+  template <int kSums>
+  NYBBLE_DEVICE void write_sums(int first_token, int strip, float (&sums)[kSums], float scale,
+                                float2 factors) const {
+    constexpr int kAtOnce = kSums < 16 ? kSums / 4 : 4;  // Units.
+    Target to = target(first_token, strip);
+    // Registers cannot be indexed, so the sums pass by code that is compiled once.
+#pragma unroll 1
+    for (int done = 0; done < 2 * kSums && first_token + done < tokens_; done += 8 * kAtOnce) {
+      float4 units[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kUnits; ++i) {
-      const auto result = [&](float gate, float up) {
-        const float2 factors =
-            swiglu.factors({fmaf(gate, alpha_, to.bias.x), fmaf(up, alpha_, to.bias.y)});
-        return factors.x * factors.y;
-      };
-      const std::uint32_t both =
-          round_pair(d.dtype, {result(units[i].x, units[i].z), result(units[i].y, units[i].w)});
+      for (int i = 0; i < kAtOnce; ++i) units[i] = unit_of(sums, i, scale, factors);
 #pragma unroll
-      for (int odd = 0; odd < 2; ++odd) {
-        const int later = (8 * i) + odd;
-        if (later < to.tokens_left)
-          first[later * d.stride] = static_cast<std::uint16_t>(both >> (16 * odd));
-      }
+      for (int i = 4 * kAtOnce; i < kSums; ++i) sums[i - (4 * kAtOnce)] = sums[i];
+      write_units(to, units);
+      to.token += 8 * kAtOnce;
+      to.tokens_left -= 8 * kAtOnce;
     }
   }
 
-  [[nodiscard]] NYBBLE_DEVICE std::int64_t pitch() const { return out_.d.stride >> 1; }
+ private:
+  /// The epilogue a step at a time for all units, so that loads and their latencies overlap.
+  template <int kUnits>
+  NYBBLE_DEVICE void write_pairs(const Target& to, const float4 (&units)[kUnits]) const {
+    const Epilogue& epilogue = out_.epilogue;
+    const MutableMatrixView& d = out_.d;
+    float2 pairs[2 * kUnits];
+    // Gives `body` each pair's index, whether its token exists, and how much later that is.
+    const auto for_each_pair = [&](auto body) {
+#pragma unroll
+      for (int i = 0; i < 2 * kUnits; ++i) {
+        const int later = (i / 2 * 8) + (i % 2);
+        body(i, later < to.tokens_left, later);
+      }
+    };
+    for_each_pair([&](int i, bool, int) {
+      const float4 unit = units[i / 2];
+      pairs[i] = {fmaf(i % 2 == 0 ? unit.x : unit.y, alpha_, to.bias.x),
+                  fmaf(i % 2 == 0 ? unit.z : unit.w, alpha_, to.bias.y)};
+    });
+    if (epilogue.beta != 0) {
+      const MatrixView& c = epilogue.c;
+      const auto* first =
+          static_cast<const std::uint16_t*>(c.data) + (to.token * c.stride) + to.row;
+      for_each_pair([&](int i, bool exists, int later) {
+        const auto* address = reinterpret_cast<const std::uint32_t*>(first + (later * c.stride));
+        const float2 old = widen_pair(c.dtype, exists ? *address : 0);
+        pairs[i] = {fmaf(epilogue.beta, old.x, pairs[i].x), fmaf(epilogue.beta, old.y, pairs[i].y)};
+      });
+    }
+    if (epilogue.gated) {
+      const Activator activate(epilogue);
+      auto* first = static_cast<std::uint16_t*>(d.data) + (to.token * d.stride) + (to.row / 2);
+      for_each_pair([&](int i, bool exists, int later) {
+        const float result = activate(pairs[i].x) * activate.up(pairs[i].y);
+        store_if(exists, first + (later * d.stride),
+                 static_cast<std::uint16_t>(round_pair(d.dtype, {result, 0})));
+      });
+      return;
+    }
+    if (epilogue.activation != Activation::none) {
+      const Activator activate(epilogue);
+      for (float2& pair : pairs) pair = {activate(pair.x), activate(pair.y)};
+    }
+    const auto store_all = [&](auto stored) {
+      const std::int64_t pitch = d.stride >> 1;
+      auto* first = static_cast<decltype(stored({}))*>(d.data) + (to.token * pitch) + (to.row / 2);
+      for_each_pair([&](int i, bool exists, int later) {
+        store_if(exists, first + (later * pitch), stored(pairs[i]));
+      });
+    };
+    if (d.dtype == DType::f32) return store_all([](float2 pair) { return pair; });
+    store_all([&](float2 pair) { return round_pair(d.dtype, pair); });
+  }
+
   [[nodiscard]] NYBBLE_DEVICE float2 biases(int row) const {
     const VectorView& bias = out_.epilogue.bias;
     return bias.size != 0 ? load_pair(bias.data, bias.dtype, 0, row) : float2{};
@@ -196,21 +246,9 @@ class Writer {
   }
 
   const Output& out_;
-  bool has_swiglu_;
   float alpha_;
   int tokens_;
 };
-
-// Partial sums are exchanged in units: a strip by eight tokens, which is a float4 in each lane of a
-// warp, just as the tensor cores leave it. A unit's parts lie one after another.
-
-/// The unit of a strip's sums that starts at token 8 * octet, with the rows' factors applied.
-template <int kSums>
-NYBBLE_DEVICE float4 unit_of(const float (&sums)[kSums], int octet, float scale, float2 factors) {
-  const float* unit = &sums[4 * octet];
-  return {unit[0] * scale * factors.x, unit[1] * scale * factors.x, unit[2] * scale * factors.y,
-          unit[3] * scale * factors.y};
-}
 
 /// Adds up this lane's share of the parts of `kUnits` neighbouring units, in a fixed order.
 template <int kUnits>

@@ -23,18 +23,19 @@ class Exchange {
   NYBBLE_DEVICE void send(int k_team, int strip, const float (&sums)[kShape.tokens / 2],
                           float scale, float2 factors) const {
     const int owner = strip & (tiling_.splits - 1);
-    const int part = (cluster_rank() * tiling_.k_teams) + k_team;
+    const int part = (split_index() * tiling_.k_teams) + k_team;
     float4* first = unit((strip >> split_bits_) * kOctets) + (part * kLanes) + lane_index();
     const auto for_each_unit = [&](auto put) {
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet)
         put(first + (octet * parts_ * kLanes), unit_of(sums, octet, scale, factors));
     };
-    if (owner == cluster_rank()) {
+    if (owner == split_index()) {
       for_each_unit([](float4* to, float4 values) { *to = values; });
     } else {
       for_each_unit([&](float4* to, float4 values) {
-        send_to_block(owner, shared_address(to), values, summed_);
+        send_to_block(cluster_rank(tiling_, owner, sharer_index(tiling_)), shared_address(to),
+                      values, summed_);
       });
     }
   }
@@ -42,10 +43,10 @@ class Exchange {
   /// Called by each of the block's consumer warps.
   NYBBLE_DEVICE void receive_and_write(const Writer& writer, int warp, int warps) const {
     const int strips = item_.teams().size * kShape.team_strips();
-    const int units = ((strips + tiling_.splits - 1 - cluster_rank()) >> split_bits_) * kOctets;
+    const int units = ((strips + tiling_.splits - 1 - split_index()) >> split_bits_) * kOctets;
     const auto target_of = [&](int index) {
       const int strip = (item_.teams().begin * kShape.team_strips()) +
-                        (index / kOctets * tiling_.splits) + cluster_rank();
+                        (index / kOctets * tiling_.splits) + split_index();
       return writer.target(item_.first_token() + (index % kOctets * 8), strip);
     };
     if (thread_index() == 0)

@@ -19,6 +19,15 @@ struct Barrier {
   NYBBLE_DEVICE void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
+  /// At the same barrier of the cluster's block `rank`.
+  NYBBLE_DEVICE void arrive_in_block(int rank) const {
+    asm volatile(
+        "{ .reg .b32 there;\n"
+        "mapa.shared::cluster.u32 there, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address),
+        "r"(rank)
+        : "memory");
+  }
   NYBBLE_DEVICE void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
@@ -69,6 +78,17 @@ NYBBLE_DEVICE void copy_box(std::uint32_t to, const TensorMap& map, int x, int y
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
       "l"(&map), "r"(x), "r"(y), "r"(z), "r"(done.address), "l"(policy)
+      : "memory");
+}
+
+/// The same with one read of L2 for all blocks of the cluster whose bit is set. Each counts the
+/// bytes on its own barrier.
+NYBBLE_DEVICE void multicast_box(std::uint32_t to, const TensorMap& map, int x, int y, int z,
+                                 Barrier done, std::uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(done.address), "h"(blocks)
       : "memory");
 }
 

@@ -207,7 +207,7 @@ class Warp {
     __syncthreads();
 
     constexpr int kAtOnce = kShape.units_at_once();
-    const Writer writer(args_.out, kGrouped);
+    const Writer writer(args_.out);
 #pragma unroll 1
     for (int unit = k_team_ * kAtOnce; unit < kUnits; unit += parts * kAtOnce) {
       const int strip = (first_panel_ * kTileStrips) + (unit / kOctets);

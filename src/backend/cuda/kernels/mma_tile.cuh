@@ -11,11 +11,13 @@ template <DType kType, class Decoder, int kStrips, int kSums, class ActivationsA
 NYBBLE_DEVICE void multiply_with_mma(Decoder (&strips)[kStrips], Window window, int window_bytes,
                                      int tile, const std::byte* codes,
                                      float (&sums)[kStrips][kSums], ActivationsAt activations_at) {
+  strips[0].with_kinds([&](auto known) {
 #pragma unroll
-  for (int strip = 0; strip < kStrips; ++strip) {
-    strips[strip].begin_tile(
-        {window.start + (strip / kTileStrips * window_bytes), window.first_tile}, tile);
-  }
+    for (int strip = 0; strip < kStrips; ++strip) {
+      strips[strip].begin_tile(
+          {window.start + (strip / kTileStrips * window_bytes), window.first_tile}, tile, known);
+    }
+  });
   unrolled<kStripRuns>([&](auto run) {
     constexpr int kRun = decltype(run)::value;
     typename Decoder::Codes runs[kStrips];

@@ -34,7 +34,6 @@ NYBBLE_DEVICE void prefetch_tile(const Weights& b, int strip, int tile) {
 
 /// A warp's view of a product whose A is f32, in whole tiles.
 struct StagedTokens {
-  static constexpr bool kGrouped = false;
   const Arguments& args;
 
   [[nodiscard]] static NYBBLE_DEVICE int strip() { return static_cast<int>(blockIdx.x); }
@@ -47,7 +46,6 @@ struct StagedTokens {
 
 /// The same of a group's item. Nothing has staged its A, so the warp does that for each tile.
 struct GatheredTokens {
-  static constexpr bool kGrouped = true;
   const GroupItem& args;
   float (&staged)[kPlainTokens][kTile.cols];
 
@@ -140,7 +138,7 @@ NYBBLE_DEVICE void multiply_strip(const Tokens& a) {
   const int strip = a.strip();
   const int warp = warp_index();
   const PairRange range(args.b, lane_row(strip * kStripRows));
-  const Writer writer(args.out, Tokens::kGrouped);
+  const Writer writer(args.out);
   for (int first = static_cast<int>(blockIdx.y) * kPlainTokens; first < writer.tokens();
        first += static_cast<int>(gridDim.y) * kPlainTokens) {
     __syncthreads();

@@ -78,11 +78,17 @@ NYBBLE_DEVICE void prefetch_range(const std::byte* start, int bytes) {
 }
 
 /// A predicated store. The compiler would branch around it, and its address's arithmetic.
-NYBBLE_DEVICE void store_if(bool condition, std::uint32_t* address, std::uint32_t value) {
-  asm volatile("{ .reg .pred on; setp.ne.b32 on, %0, 0; @on st.global.b32 [%1], %2; }" ::"r"(
-                   static_cast<int>(condition)),
-               "l"(address), "r"(value)
-               : "memory");
+template <class T>
+NYBBLE_DEVICE void store_if(bool condition, T* address, T value) {
+#define NYBBLE_STORE(type, operand)                                          \
+  asm volatile("{ .reg .pred on; setp.ne.b32 on, %0, 0; @on st.global." type \
+               " [%1], %2; }" ::"r"(static_cast<int>(condition)),            \
+               "l"(address), operand                                         \
+               : "memory")
+  if constexpr (sizeof value == 2) NYBBLE_STORE("b16", "h"(value));
+  if constexpr (sizeof value == 4) NYBBLE_STORE("b32", "r"(value));
+  if constexpr (sizeof value == 8) NYBBLE_STORE("b64", "l"(bits_as<std::uint64_t>(value)));
+#undef NYBBLE_STORE
 }
 
 /// A barrier for some of the block's warps. Barrier 0 is `__syncthreads`.

@@ -20,7 +20,7 @@ struct Window {
 };
 
 /// One group's record, as seen by the lane that has rows `row` and `row + 1`.
-template <Scheme kScheme>
+template <Scheme kScheme, TermKinds kKnown = kScheme.term_kinds()>
 class Record {
  public:
   NYBBLE_DEVICE Record(const Weights& b, Window window, int tile, int step, int row)
@@ -40,7 +40,7 @@ class Record {
   }
 
   [[nodiscard]] NYBBLE_DEVICE float2 scales() const {
-    if constexpr ((kScheme.scales & kFloatScales) != 0) {
+    if constexpr ((kKnown.scales & kFloatScales) != 0) {
       if (is<kFloatScales>()) return floats(record_);
     }
     const unsigned bytes = read<std::uint16_t>(record_ + (2 * pair_));
@@ -88,16 +88,16 @@ class Record {
   }
 
  private:
-  // Both are settled when compiling if the scheme leaves no choice.
+  // Both are settled when compiling if `kKnown` leaves no choice.
   template <unsigned kKinds>
   [[nodiscard]] NYBBLE_DEVICE bool is() const {
-    return (kScheme.scales & kKinds) != 0 &&
-           ((kScheme.scales & ~kKinds) == 0 || (kinds(b_.scale) & kKinds) != 0);
+    return (kKnown.scales & kKinds) != 0 &&
+           ((kKnown.scales & ~kKinds) == 0 || (kinds(b_.scale) & kKinds) != 0);
   }
   template <Offset kKind>
   [[nodiscard]] NYBBLE_DEVICE bool has() const {
     constexpr unsigned kOnly = kinds(kKind);
-    return (kScheme.offsets & kOnly) != 0 && (kScheme.offsets == kOnly || b_.offset == kKind);
+    return (kKnown.offsets & kOnly) != 0 && (kKnown.offsets == kOnly || b_.offset == kKind);
   }
 
   [[nodiscard]] NYBBLE_DEVICE const std::byte* offsets() const {
@@ -146,6 +146,26 @@ class Record {
   const std::byte* header_ = nullptr;
   const std::byte* record_ = nullptr;
 };
+
+template <TermKinds kKinds>
+struct Known {};
+
+/// Calls `body` with the narrowest `Known` kinds that hold for `b`. One branch then settles what
+/// every record would otherwise ask again.
+template <Scheme kScheme, std::size_t kIndex = 0, class Body>
+NYBBLE_DEVICE void with_term_kinds(const Weights& b, Body body) {
+  constexpr bool kTakesAny = kScheme.scales == kAnyKind || kScheme.offsets == kAnyKind;
+  if constexpr (kTakesAny && kIndex < kScheme.usual_kinds().size()) {
+    constexpr TermKinds kUsual = kScheme.usual_kinds()[kIndex];
+    if constexpr (kUsual != TermKinds{}) {
+      if ((kinds(b.scale) & kUsual.scales) != 0 && (kinds(b.offset) & kUsual.offsets) != 0)
+        return body(Known<kUsual>{});
+    }
+    with_term_kinds<kScheme, kIndex + 1>(b, body);
+  } else {
+    body(Known<kScheme.term_kinds()>{});
+  }
+}
 
 /// The `RowRange`s of a lane's two rows.
 struct PairRange {

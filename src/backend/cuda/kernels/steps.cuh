@@ -23,8 +23,7 @@ NYBBLE_DEVICE void widen(uint4 vector, DType type, float* to) {
   const std::uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float2 pair = type == DType::f16 ? __half22float2(bits_as<__half2>(words[i]))
-                                           : __bfloat1622float2(bits_as<__nv_bfloat162>(words[i]));
+    const float2 pair = widen_pair(type, words[i]);
     to[2 * i] = pair.x;
     to[(2 * i) + 1] = pair.y;
   }

@@ -6,7 +6,8 @@
 // In `fast` precision the highest tile takes fp8 activations, and narrows the weights to match.
 //
 // With few tiles of D, the blocks of a cluster split K and add up their sums through shared memory.
-// With many, each block takes tile after tile, and the producer runs ahead into the next.
+// With many, each block takes tile after tile, and the producer runs ahead into the next. Blocks of
+// a cluster that have the same tokens read them from L2 once for all.
 
 #include "backend/cuda/kernels/compiled_scheme.cuh"
 #include "backend/cuda/kernels/decoder.cuh"
@@ -23,7 +24,6 @@ template <Scheme kScheme, DType kType, KernelShape kShape>
 class Consumer {
   using Decoder = StripDecoder<kScheme, kType, kShape.uses_fp8()>;
   static constexpr int kStrips = kShape.warp_strips();
-  static constexpr int kOctets = kShape.tokens / 8;
   static constexpr int kTileBytes = kScheme.map().tile_bytes();
   using Decoders = Decoder[kStrips];
   using Sums = float[kStrips][kShape.tokens / 2];
@@ -40,7 +40,7 @@ class Consumer {
         strip_((warp - (k_team_ * tiling_.row_teams * kShape.team_warps())) * kStrips) {}
 
   NYBBLE_DEVICE void run() {
-    if (tiling_.splits > 1) cluster_arrive();
+    if (tiling_.cluster_size() > 1) cluster_arrive();
     Item item(tiling_);
     prefetch_line(args_.b.row_ranges + row_of(item, 0) + (lane_index() % (kStrips * kStripRows)));
     touch(args_);
@@ -50,8 +50,8 @@ class Consumer {
       fill_pair_table<kType>(args_.b, pair_table_, warps() * kLanes);
       sync_threads(kConsumerBarrier, warps() * kLanes);
     }
-    // Once this passes, the other blocks' barriers are ready for sums.
-    if (tiling_.splits > 1) cluster_await();
+    // Once this passes, the other blocks' barriers are ready.
+    if (tiling_.cluster_size() > 1) cluster_await();
 
     for (;; item.advance(tiling_)) {
       Decoders decoders;
@@ -89,15 +89,14 @@ class Consumer {
 
   /// Takes the item's stages from the ring. Each holds one tile for each k team.
   NYBBLE_DEVICE void multiply(const Item& item, Decoders& decoders, Sums& sums) {
-    const Range depth = tiling_.depths[cluster_rank()];
+    const Range depth = tiling_.depths[split_index()];
     const int panel = strip_ / kTileStrips;
     const int codes_at = tiling_.codes_at + (((panel * tiling_.k_teams) + k_team_) * kTileBytes);
     const int window_at = tiling_.windows_at + (panel * tiling_.window_bytes);
     const int end = (depth.begin + depth.size) * tiling_.k_teams;
     const int busy_end = has_rows(item) ? min(end, args_.b.tiles - k_team_) : 0;
-    const auto release = [](Barrier drained) {
-      if (lane_index() == 0) drained.arrive();
-    };
+    const int height =
+        kShape.height_for(min(tiling_.stage_tokens, args_.a.tokens - item.first_token()));
 
     int first = depth.begin * tiling_.k_teams;
     Barrier held = {};  // wgmmas go on reading a stage after they are queued.
@@ -111,10 +110,12 @@ class Consumer {
       cursor_.await_filled();
       if constexpr (kShape.uses_wgmma()) {
         decoders[0].begin_tile(window, first + k_team_);
-        const std::uint32_t activations =
-            shared_address(stage) + (k_team_ * kShape.tokens * kShape.token_lines() * kLineBytes);
-        multiply_with_wgmma<kType>(decoders[0], stage + codes_at, strip_ % kTileStrips,
-                                   describe_activations(activations), sums[0], release_held);
+        const int line_pitch = tiling_.stage_tokens * kLineBytes;
+        const TileActivations activations{
+            shared_address(stage) + (k_team_ * kShape.token_lines() * line_pitch), line_pitch,
+            height};
+        multiply_with_wgmma<kType, kShape>(decoders[0], stage + codes_at, strip_ % kTileStrips,
+                                           activations, sums[0], release_held);
         held = cursor_.drained();
       } else {
         multiply_with_mma<kType>(
@@ -138,6 +139,24 @@ class Consumer {
     }
   }
 
+  /// Any of the blocks that share a stage's activations may be the next to fill it.
+  NYBBLE_DEVICE void release(Barrier drained) const {
+    if constexpr (kShape.uses_wgmma()) {
+      if (lane_index() < tiling_.sharers)
+        drained.arrive_in_block(cluster_rank(tiling_, split_index(), lane_index()));
+    } else if (lane_index() == 0) {
+      drained.arrive();
+    }
+  }
+
+  /// Sums beyond the tile's height belong to no token.
+  [[nodiscard]] NYBBLE_DEVICE Writer writer_for(const Item& item) const {
+    Writer writer(args_.out);
+    if constexpr (kShape.lowest_height() < kShape.tokens)
+      writer.stop_at(item.first_token() + tiling_.stage_tokens);
+    return writer;
+  }
+
   NYBBLE_DEVICE void scale_tokens(const Item& item, float (&sums)[kShape.tokens / 2]) const {
     const auto* scales =
         reinterpret_cast<const float2*>(args_.a.scales + item.first_token()) + (lane_index() % 4);
@@ -158,18 +177,12 @@ class Consumer {
     return (line * kLineBytes) + ((piece ^ (line & 7)) * 16);
   }
 
-  NYBBLE_DEVICE void write_directly(const Item& item, const Decoders& decoders,
-                                    const Sums& sums) const {
-    const Writer writer = Writer::dense(args_.out);
+  NYBBLE_DEVICE void write_directly(const Item& item, const Decoders& decoders, Sums& sums) const {
+    const Writer writer = writer_for(item);
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
-      const Writer::Target target = writer.target(item.first_token(), strip_of(item, i));
-#pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        writer.write_simple_unit(
-            kShape.uses_fp8() ? args_.out.d.dtype : kType, target, 8 * octet,
-            unit_of(sums[i], octet, Decoder::kSumScale, decoders[i].factors()));
-      }
+      writer.write_sums(item.first_token(), strip_of(item, i), sums[i], Decoder::kSumScale,
+                        decoders[i].factors());
     }
   }
 
@@ -189,7 +202,7 @@ class Consumer {
       for (int i = 0; i < kStrips; ++i)
         exchange.send(k_team_, strip_ + i, sums[i], Decoder::kSumScale, decoders[i].factors());
     }
-    exchange.receive_and_write(Writer::dense(args_.out), warp_, warps());
+    exchange.receive_and_write(writer_for(item), warp_, warps());
   }
 
   const Arguments& args_;
@@ -218,7 +231,7 @@ __global__ __launch_bounds__(
   const int warp = warp_index();
 
   if (warp < consumers) {
-    if constexpr (kTradesRegisters) grow_registers<kShape.uses_fp8() ? 232 : 112>();
+    if constexpr (kTradesRegisters) grow_registers<kShape.consumer_registers()>();
     Consumer<kScheme, kType, kShape>(args, shared, Cursor(barriers), warp).run();
   } else {
     if constexpr (kTradesRegisters) shrink_registers<32>();
@@ -226,17 +239,17 @@ __global__ __launch_bounds__(
       if (lane_index() < tiling.stages) {
         const Cursor cursor(barriers, lane_index());
         cursor.filled().initialize(1);
-        cursor.drained().initialize(consumers);
+        cursor.drained().initialize(consumers * tiling.sharers);
         if (lane_index() == 0) cursor.summed().initialize(1);
         publish_barriers();
       }
       __syncwarp();
       signal_threads(kReadyBarrier, (consumers + 1) * kLanes);
-      if (tiling.splits > 1) cluster_arrive();
+      if (tiling.cluster_size() > 1) cluster_arrive();
       Producer<kShape> producer(args, maps);
       if (elect_one()) producer.prefetch();
       __syncwarp();
-      if (tiling.splits > 1) cluster_await();
+      if (tiling.cluster_size() > 1) cluster_await();
       if (elect_one()) producer.run(ring, Cursor(barriers));
     }
   }

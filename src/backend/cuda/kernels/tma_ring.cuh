@@ -10,7 +10,14 @@ namespace nybble::cuda {
 inline constexpr int kReadyBarrier = 1;
 inline constexpr int kConsumerBarrier = 2;
 
-NYBBLE_DEVICE int cluster_rank() { return static_cast<int>(blockIdx.y); }
+// A cluster is `sharers` blocks wide and `splits` high, both powers of two.
+NYBBLE_DEVICE int split_index() { return static_cast<int>(blockIdx.y); }
+NYBBLE_DEVICE int sharer_index(const Tiling& tiling) {
+  return static_cast<int>(blockIdx.x) & (tiling.sharers - 1);
+}
+NYBBLE_DEVICE int cluster_rank(const Tiling& tiling, int split, int sharer) {
+  return (split * tiling.sharers) + sharer;
+}
 
 /// A tile of D. Tiles go through the rows for one band of tokens at a time, which stays in L2.
 class Item {
@@ -38,8 +45,9 @@ class Item {
       const unsigned band = index_ / (kBand * tiling.row_tiles.pieces());
       const unsigned within = index_ % (kBand * tiling.row_tiles.pieces());
       const unsigned width = min(kBand, tiling.token_tiles - (band * kBand));
-      row_tile = within / width;
-      first_token_ = static_cast<int>((band * kBand) + (within % width)) * tiling.tokens;
+      const unsigned cluster = within / tiling.sharers;
+      row_tile = (cluster / width * tiling.sharers) + sharer_index(tiling);
+      first_token_ = static_cast<int>((band * kBand) + (cluster % width)) * tiling.stage_tokens;
     }
     teams_ = tiling.row_tiles[static_cast<int>(row_tile)];
   }
@@ -86,7 +94,7 @@ class Producer {
         tiling_(args.tiling),
         maps_(maps),
         item_(tiling_),
-        depth_(tiling_.depths[cluster_rank()]) {}
+        depth_(tiling_.depths[split_index()]) {}
 
   /// May run while the previous kernel does.
   NYBBLE_DEVICE void prefetch() const {
@@ -104,6 +112,7 @@ class Producer {
     const std::uint64_t policy = cache_policy(tiling_.token_tiles == 1);
     const int weight_bytes = tiling_.windows_at - tiling_.codes_at +
                              (tiling_.row_teams * kShape.team_panels() * tiling_.window_bytes);
+    int turn = sharer_index(tiling_);
     await_previous_kernel();
     for (;; item_.advance(tiling_)) {
       const int release_at =
@@ -119,15 +128,25 @@ class Producer {
                  policy);
         copy_box(stage + tiling_.windows_at, maps_.records, window, 0, first_panel(), filled,
                  policy);
-        copy_activations(stage, first_tile(i) * kShape.token_lines(), filled);
+        if (!shares() || (turn++ & (tiling_.sharers - 1)) == 0)
+          copy_activations(stage, first_tile(i) * kShape.token_lines(), filled);
         if (i == release_at) release_next_kernel();
         cursor.advance(tiling_.stages);
       }
-      if (item_.is_last(tiling_)) return;
+      if (item_.is_last(tiling_)) break;
+    }
+    // A block must outlive the other blocks' last arrivals at its barriers.
+#pragma unroll 1
+    for (int i = 0; shares() && i < tiling_.stages; ++i) {
+      cursor.await_drained();
+      cursor.advance(tiling_.stages);
     }
   }
 
  private:
+  [[nodiscard]] NYBBLE_DEVICE bool shares() const {
+    return kShape.uses_wgmma() && tiling_.sharers > 1;
+  }
   [[nodiscard]] NYBBLE_DEVICE int first_panel() const {
     return item_.teams().begin * kShape.team_panels();
   }
@@ -145,18 +164,22 @@ class Producer {
   /// The copy engine is slow to fill absent tokens with zeros. So their lines are left as they
   /// are, and their sums never written.
   NYBBLE_DEVICE void copy_activations(std::uint32_t stage, int first_line, Barrier filled) const {
-    const std::uint64_t policy = cache_policy(false);
+    const auto copy = [&](std::uint32_t to, const TensorMap& map, int x, int line) {
+      if (!shares())
+        return copy_box(to, map, x, item_.first_token(), line, filled, cache_policy(false));
+      const int blocks = ((1 << tiling_.sharers) - 1) << cluster_rank(tiling_, split_index(), 0);
+      multicast_box(to, map, x, item_.first_token(), line, filled, blocks);
+    };
     const std::int64_t row_bytes = args_.a.row_bytes;
     const bool all_tokens = tokens() == tiling_.stage_tokens;
     if (all_tokens && (row_bytes % kLineBytes == 0 ||
                        first_line + lines() <= static_cast<int>(row_bytes / kLineBytes))) {
-      return copy_box(stage, maps_.activations, 0, item_.first_token(), first_line, filled, policy);
+      return copy(stage, maps_.activations, 0, first_line);
     }
 #pragma unroll 1
     for (int i = 0; i < lines(); ++i) {
-      copy_box(stage + (i * tiling_.stage_tokens * kLineBytes),
-               all_tokens ? maps_.line : maps_.short_line, (first_line + i) * (kLineBytes / 2),
-               item_.first_token(), 0, filled, policy);
+      copy(stage + (i * tiling_.stage_tokens * kLineBytes),
+           all_tokens ? maps_.line : maps_.short_line, (first_line + i) * (kLineBytes / 2), 0);
     }
   }
 

@@ -28,7 +28,7 @@ class Warp {
     Decoder decoder(item_.b, (panel() * kTile.rows) + (half() * kStripRows), pair_table_);
     Sums sums = {};
     multiply(decoder, sums);
-    finish(decoder, sums);
+    Writer(item_.out).write_sums(0, strip(), sums, Decoder::kSumScale, decoder.factors());
   }
 
  private:
@@ -92,28 +92,13 @@ class Warp {
       const std::byte* stage = ring_ + (after(next_stage) * tiling_.stage_bytes);
       decoder.begin_tile({stage + window_at(), tile}, tile);
       // The tensor cores get their first work before the next copies are queued.
-      multiply_with_wgmma<kType>(decoder, stage + codes_at(), half(),
-                                 describe_activations(shared_address(stage)), sums,
-                                 [&] { fetch_next(tile + tiling_.stages - 1); });
+      multiply_with_wgmma<kType, kShape>(
+          decoder, stage + codes_at(), half(),
+          {shared_address(stage), kShape.tokens * kLineBytes, kShape.tokens}, sums,
+          [&] { fetch_next(tile + tiling_.stages - 1); });
       wgmma_await<0>();
     }
     pin(sums);
-  }
-
-  NYBBLE_DEVICE void finish(const Decoder& decoder, Sums& sums) const {
-    constexpr int kAtOnce = 4;  // Units.
-    const Writer writer(item_.out);
-    // Registers cannot be indexed, so the sums pass by code that is compiled once.
-#pragma unroll 1
-    for (int token = 0; token < writer.tokens(); token += 8 * kAtOnce) {
-      float4 units[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        units[i] = unit_of(sums, i, Decoder::kSumScale, decoder.factors());
-#pragma unroll
-      for (int i = 4 * kAtOnce; i < kShape.tokens / 2; ++i) sums[i - (4 * kAtOnce)] = sums[i];
-      writer.write_units(writer.target(token, strip()), units);
-    }
   }
 
   const GroupItem& item_;

@@ -57,7 +57,8 @@ inline void prefetch_range(const std::byte* start, int bytes) {
     emulator::fault("misaligned prefetch of %d bytes", bytes);
 }
 
-inline void store_if(bool condition, std::uint32_t* address, std::uint32_t value) {
+template <class T>
+void store_if(bool condition, T* address, T value) {
   if (condition) *address = value;
 }
 

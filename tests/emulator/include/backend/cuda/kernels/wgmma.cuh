@@ -19,15 +19,17 @@ void wgmma_await() {
 }
 
 template <int kCount>
-void pin(float (& /*sums*/)[kCount]) {}
+void pin(float (&/*sums*/)[kCount]) {}
 
-template <DType kType, int kSums>
+template <DType kType, int kTokens, int kSums>
 void wgmma(float (&sums)[kSums], const Fragment& weights, std::uint64_t activations) {
-  emulator::start_wgmma(kType == DType::f16 ? emulator::Half::f16 : emulator::Half::bf16, sums,
-                        weights.regs, activations);
+  emulator::start_wgmma(kType == DType::f16 ? emulator::Half::f16 : emulator::Half::bf16,
+                        std::span(sums, kTokens / 2), weights.regs, activations);
 }
 
+template <Code kFp8>
 Fragment narrow_to_fp8(const Fragment& first, const Fragment& second);
+template <Code kFp8>
 void wgmma_fp8(float* sums, const Fragment& weights, std::uint64_t activations);
 
 }  // namespace nybble::cuda
