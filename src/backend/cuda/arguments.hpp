@@ -239,9 +239,8 @@ struct KernelShape {
     if (lowest_height() == tokens) return tokens;
     return std::max(round_up(wanted, kHeightStep), lowest_height());
   }
-  /// Below 80 tokens it takes longer to decode than to multiply.
   [[nodiscard]] constexpr int lowest_height() const {
-    return loop == Loop::tma && tokens >= 128 && !uses_fp8() ? 80 : tokens;
+    return loop == Loop::tma && tokens >= 128 && !uses_fp8() ? tokens - 64 : tokens;
   }
   /// Units of sums that a warp finishes together, so that their latencies overlap.
   [[nodiscard]] constexpr int units_at_once() const {

@@ -117,7 +117,7 @@ Workspace Gpu::workspace(std::size_t size, const Options& options) const {
 void Gpu::count_clusters() {
   const Plan probe{.loop = Loop::tma,
                    .scheme = std::countr_zero(capabilities_.schemes),
-                   .tiling = {.tokens = 192}};
+                   .tiling = {.tokens = 128}};
   for (unsigned size = 1; size < capabilities_.clusters.size(); ++size) {
     cudaLaunchAttribute cluster{
         .id = cudaLaunchAttributeClusterDimension, .pad = {}, .val = {.clusterDim = {1, size, 1}}};

@@ -319,7 +319,7 @@ void for_each_candidate(const Capabilities& gpu, const Job& job,
     if (job.batch_invariant && loop == Loop::tma && !kernel.uses_wgmma()) continue;
     // Many low tiles would decode each weight too often.
     if (tokens >= 32 || 2 * tokens >= job.tokens) Planner(gpu, job, kernel, scheme, visit).run();
-    if (tokens >= job.tokens && tokens != 128) break;
+    if (tokens >= job.tokens) break;
   }
 }
 

@@ -14,7 +14,7 @@
 namespace nybble::cuda {
 
 inline constexpr int kMaxSplits = 8;
-inline constexpr int kMaxSharers = 4;
+inline constexpr int kMaxSharers = 2;
 inline constexpr int kMaxKTeams = 12;
 
 struct Capabilities {

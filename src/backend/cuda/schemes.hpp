@@ -123,7 +123,7 @@ constexpr bool has_kernel(Loop loop, const Scheme& scheme, int tokens, bool grou
     return tokens == 128 || (!scheme.is_general() && (tokens == 32 || tokens == 64));
   if (grouped) return scheme.is_general() ? tokens == 32 : tokens == 16 || tokens == 64;
   if (loop == Loop::mma) return scheme.is_general() ? tokens == 8 || tokens == 32 : tokens <= 64;
-  return scheme.is_general() ? tokens == 8 || tokens == 32 || tokens == 192 : true;
+  return scheme.is_general() ? tokens == 8 || tokens == 32 || tokens == 128 || tokens == 192 : true;
 }
 
 }  // namespace nybble::cuda

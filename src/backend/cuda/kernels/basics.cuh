@@ -23,7 +23,8 @@ template <int kCount, class Body>
 NYBBLE_DEVICE void unrolled(Body body) {
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
     (body(std::integral_constant<int, kIndex>{}), ...);
-  }(std::make_integer_sequence<int, kCount>{});
+  }
+  (std::make_integer_sequence<int, kCount>{});
 }
 
 template <class To, class From>
@@ -42,8 +43,13 @@ NYBBLE_DEVICE T read(const std::byte* address) {
 NYBBLE_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 NYBBLE_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
 NYBBLE_DEVICE int lane_index() { return thread_index() % 32; }
-/// The shuffle tells the compiler that all lanes agree, so what follows from it is computed once.
-NYBBLE_DEVICE int warp_index() { return __shfl_sync(kAllLanes, thread_index() / 32, 0); }
+/// For a value on which a warp's lanes agree. The shuffle tells the compiler so, and makes it keep
+/// the value in a register: it would otherwise work it out anew in every turn of a loop.
+template <class T>
+NYBBLE_DEVICE T kept(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+NYBBLE_DEVICE int warp_index() { return kept(thread_index() / 32); }
 
 NYBBLE_DEVICE std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));

@@ -19,14 +19,9 @@ struct Barrier {
   NYBBLE_DEVICE void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
-  /// At the same barrier of the cluster's block `rank`.
-  NYBBLE_DEVICE void arrive_in_block(int rank) const {
-    asm volatile(
-        "{ .reg .b32 there;\n"
-        "mapa.shared::cluster.u32 there, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address),
-        "r"(rank)
-        : "memory");
+  /// For one whose address is from `address_in_block`.
+  NYBBLE_DEVICE void arrive_in_cluster() const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
   }
   NYBBLE_DEVICE void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
@@ -41,6 +36,16 @@ struct Barrier {
         : "memory");
   }
 };
+
+/// The same place in the shared memory of the cluster's block `rank`.
+NYBBLE_DEVICE std::uint32_t address_in_block(int rank, std::uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+NYBBLE_DEVICE const std::byte* shared_pointer(std::uint32_t address) {
+  return static_cast<const std::byte*>(__cvta_shared_to_generic(address));
+}
 
 /// Makes new barriers visible to the copy engine.
 NYBBLE_DEVICE void publish_barriers() {
@@ -108,12 +113,10 @@ NYBBLE_DEVICE void cluster_await() { asm volatile("barrier.cluster.wait;" ::: "m
 /// barrier.
 NYBBLE_DEVICE void send_to_block(int rank, std::uint32_t address, float4 values, Barrier done) {
   asm volatile(
-      "{ .reg .b32 to, done;\n"
-      "mapa.shared::cluster.u32 to, %1, %0;\n"
-      "mapa.shared::cluster.u32 done, %2, %0;\n"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3,%4,%5,%6}, "
-      "[done]; }" ::"r"(rank),
-      "r"(address), "r"(done.address), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2,%3,%4,%5}, "
+      "[%1];" ::"r"(address_in_block(rank, address)),
+      "r"(address_in_block(rank, done.address)), "f"(values.x), "f"(values.y), "f"(values.z),
+      "f"(values.w)
       : "memory");
 }
 

@@ -37,7 +37,8 @@ class Consumer {
         cursor_(cursor),
         warp_(warp),
         k_team_(tiling_.k_team_of.divide(warp)),
-        strip_((warp - (k_team_ * tiling_.row_teams * kShape.team_warps())) * kStrips) {}
+        strip_((warp - (k_team_ * tiling_.row_teams * kShape.team_warps())) * kStrips),
+        places_(find_places()) {}
 
   NYBBLE_DEVICE void run() {
     if (tiling_.cluster_size() > 1) cluster_arrive();
@@ -90,63 +91,84 @@ class Consumer {
   /// Takes the item's stages from the ring. Each holds one tile for each k team.
   NYBBLE_DEVICE void multiply(const Item& item, Decoders& decoders, Sums& sums) {
     const Range depth = tiling_.depths[split_index()];
-    const int panel = strip_ / kTileStrips;
-    const int codes_at = tiling_.codes_at + (((panel * tiling_.k_teams) + k_team_) * kTileBytes);
-    const int window_at = tiling_.windows_at + (panel * tiling_.window_bytes);
-    const int end = (depth.begin + depth.size) * tiling_.k_teams;
-    const int busy_end = has_rows(item) ? min(end, args_.b.tiles - k_team_) : 0;
+    // The last stage may lack this team's tile.
+    const bool lacks_last =
+        ((depth.begin + depth.size - 1) * tiling_.k_teams) + k_team_ >= args_.b.tiles;
+    const int busy = has_rows(item) ? depth.size - (lacks_last ? 1 : 0) : 0;
     const int height =
-        kShape.height_for(min(tiling_.stage_tokens, args_.a.tokens - item.first_token()));
+        kept(kShape.height_for(min(tiling_.stage_tokens, args_.a.tokens - item.first_token())));
 
     int first = depth.begin * tiling_.k_teams;
     Barrier held = {};  // wgmmas go on reading a stage after they are queued.
-    const auto release_held = [&] {
-      if (held.address != 0) release(held);
-    };
 #pragma unroll 1
-    for (; first < busy_end; first += tiling_.k_teams) {
-      const std::byte* stage = ring_ + (cursor_.stage() * tiling_.stage_bytes);
-      const Window window{stage + window_at, first};
+    for (int left = kept(busy); left > 0; --left, first += tiling_.k_teams) {
+      const int stage = cursor_.stage() * tiling_.stage_bytes;
+      const int tile = first + k_team_;
+      const Window window{shared_pointer(places_.window + stage),
+                          kScheme.has_fixed_records() ? tile : first};
+      const std::byte* codes = shared_pointer(places_.codes + stage);
       cursor_.await_filled();
       if constexpr (kShape.uses_wgmma()) {
-        decoders[0].begin_tile(window, first + k_team_);
-        const int line_pitch = tiling_.stage_tokens * kLineBytes;
-        const TileActivations activations{
-            shared_address(stage) + (k_team_ * kShape.token_lines() * line_pitch), line_pitch,
-            height};
-        multiply_with_wgmma<kType, kShape>(decoders[0], stage + codes_at, strip_ % kTileStrips,
-                                           activations, sums[0], release_held);
-        held = cursor_.drained();
+        decoders[0].begin_tile(window, tile);
+        multiply_with_wgmma<kType, kShape>(
+            decoders[0], codes, 0,
+            {places_.activations + stage, tiling_.stage_tokens * kLineBytes, height}, sums[0],
+            [&] { release(held); });
+        held = drained();
       } else {
-        multiply_with_mma<kType>(
-            decoders, window, tiling_.window_bytes, first + k_team_, stage + codes_at, sums,
-            [&](int octet, int step) { return shared_address(stage) + swizzled(octet, step); });
+        multiply_with_mma<kType>(decoders, window, tiling_.window_bytes, tile, codes, sums,
+                                 [&](int octet, int step) {
+                                   return places_.activations + stage + swizzled(octet, step);
+                                 });
         __syncwarp();
-        release(cursor_.drained());
+        release(drained());
       }
       cursor_.advance(tiling_.stages);
     }
     if constexpr (kShape.uses_wgmma()) {
       wgmma_await<0>();
       pin(sums[0]);
-      release_held();
+      release(held);
     }
 #pragma unroll 1
-    for (; first < end; first += tiling_.k_teams) {
+    for (int left = depth.size - busy; left > 0; --left) {
       cursor_.await_filled();
-      release(cursor_.drained());
+      release(drained());
       cursor_.advance(tiling_.stages);
     }
   }
 
-  /// Any of the blocks that share a stage's activations may be the next to fill it.
-  NYBBLE_DEVICE void release(Barrier drained) const {
-    if constexpr (kShape.uses_wgmma()) {
-      if (lane_index() < tiling_.sharers)
-        drained.arrive_in_block(cluster_rank(tiling_, split_index(), lane_index()));
-    } else if (lane_index() == 0) {
-      drained.arrive();
-    }
+  /// Any of the blocks that share a stage's activations may be the next to fill it, so a lane tells
+  /// each. The other lanes have no barrier.
+  [[nodiscard]] NYBBLE_DEVICE Barrier drained() const {
+    return {lane_index() < tiling_.sharers ? cursor_.drained().address + places_.to_sharer : 0};
+  }
+  static NYBBLE_DEVICE void release(Barrier barrier) {
+    if (barrier.address != 0) barrier.arrive_in_cluster();
+  }
+
+  /// Where this warp finds its share of the ring's first stage.
+  struct Places {
+    std::uint32_t activations;
+    std::uint32_t codes;
+    std::uint32_t window;
+    std::uint32_t to_sharer;  ///< From an address in this block to the same in the lane's sharer.
+  };
+
+  [[nodiscard]] NYBBLE_DEVICE Places find_places() const {
+    const std::uint32_t ring = shared_address(ring_);
+    const int panel = strip_ / kTileStrips;
+    const int tile = (panel * tiling_.k_teams) + k_team_;
+    const int line =
+        kShape.uses_wgmma() ? k_team_ * kShape.token_lines() * tiling_.stage_tokens : 0;
+    const int record =
+        kScheme.has_fixed_records() ? static_cast<int>(args_.b.window_at(k_team_)) : 0;
+    const int sharer = cluster_rank(tiling_, split_index(), lane_index() & (tiling_.sharers - 1));
+    return {kept(ring + (line * kLineBytes)),
+            kept(ring + tiling_.codes_at + (tile * kTileBytes) +
+                 (strip_ % kTileStrips * (kTileBytes / kTileStrips))),
+            kept(ring + tiling_.windows_at + (panel * tiling_.window_bytes) + record),
+            __shfl_sync(kAllLanes, address_in_block(sharer, ring) - ring, lane_index())};
   }
 
   /// Sums beyond the tile's height belong to no token.
@@ -213,6 +235,7 @@ class Consumer {
   int warp_;
   int k_team_;
   int strip_;  ///< The warp's first, among the item's.
+  Places places_;
 };
 
 template <int kIndex, DType kType, int kTokens>
@@ -232,7 +255,7 @@ __global__ __launch_bounds__(
 
   if (warp < consumers) {
     if constexpr (kTradesRegisters) grow_registers<kShape.consumer_registers()>();
-    Consumer<kScheme, kType, kShape>(args, shared, Cursor(barriers), warp).run();
+    Consumer<kScheme, kType, kShape>(args, shared, Cursor(kept(barriers)), warp).run();
   } else {
     if constexpr (kTradesRegisters) shrink_registers<32>();
     if (warp == consumers) {
