@@ -7,6 +7,7 @@ add_executable(nybble_cli
   decoded_error.cpp
   gemm.cpp
   info.cpp
+  layers.cpp
   main.cpp
   npy.cpp
   quantize.cpp
@@ -16,13 +17,15 @@ add_executable(nybble_cli
   timing/device_matrix.cpp
   timing/measure.cpp
   timing/operands.cpp
-  timing/xe_rig.cpp)
+  timing/xe_rig.cpp
+  tune.cpp)
 set_target_properties(nybble_cli PROPERTIES OUTPUT_NAME nybble)
 target_include_directories(nybble_cli PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(nybble_cli PRIVATE
   nybble::nybble CLI11::CLI11 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 # Parsing and printing are not timed, and optimizing them would treble their compile time.
-set_source_files_properties(bench.cpp check.cpp gemm.cpp info.cpp main.cpp quantize.cpp report.cpp
+set_source_files_properties(
+  bench.cpp check.cpp gemm.cpp info.cpp layers.cpp main.cpp quantize.cpp report.cpp tune.cpp
   PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU,Clang,AppleClang>:-O0>)
 
 if(NYBBLE_HAS_CUDA)

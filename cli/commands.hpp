@@ -40,12 +40,24 @@ struct CheckArguments : RunArguments {
   std::int64_t m = 1;
 };
 
-struct BenchArguments : RunArguments {
+/// Products with each of these formats, shapes, M and precisions.
+struct Workloads {
   std::vector<std::string> formats = {"int4-g128"};
   std::vector<std::string> models;
   std::vector<std::string> shapes;  ///< Each "NxK".
   std::vector<std::int64_t> rows;
   std::vector<Precision> precisions = {Precision::exact};
+};
+
+struct BenchArguments : RunArguments {
+  Workloads workloads;
+};
+
+struct TuneArguments : Arguments {
+  std::optional<Device> device;
+  std::string path;  ///< A checkpoint, or empty.
+  Workloads workloads;
+  DType a = DType::bf16;
 };
 
 struct QuantizeArguments : Arguments {
@@ -59,9 +71,10 @@ bool run_info(const Arguments& arguments);
 bool run_gemm(const GemmArguments& arguments);
 bool run_check(const CheckArguments& arguments);
 bool run_bench(const BenchArguments& arguments);
+bool run_tune(const TuneArguments& arguments);
 bool run_quantize(const QuantizeArguments& arguments);
 
-/// The models whose layers `bench` knows.
+/// The models whose layers `bench` and `tune` know.
 std::vector<std::string> model_names();
 
 inline std::string name_of(Precision precision) {

@@ -166,19 +166,23 @@ void add_check(CLI::App& app, Action& action) {
   add_run_options(command, arguments);
 }
 
-void add_bench(CLI::App& app, Action& action) {
-  CLI::App& command = *app.add_subcommand("bench", "Time many products beside peer and limit");
-  BenchArguments& arguments = attach(command, action, run_bench);
-  command.add_option("--formats,--b", arguments.formats, "Formats of B")->delimiter(',');
-  command.add_option("--models", arguments.models, "Time these models' layers, and sum each")
+void add_workloads(CLI::App& command, Workloads& workloads) {
+  command.add_option("--formats,--b", workloads.formats, "Formats of B")->delimiter(',');
+  command.add_option("--models", workloads.models, "These models' layers")
       ->delimiter(',')
       ->transform(CLI::IsMember(model_names(), CLI::ignore_case));
-  command.add_option("--shapes", arguments.shapes, "Shapes of B, each NxK")->delimiter(',');
-  command.add_option("--m", arguments.rows, "Rows of A")->delimiter(',')->check(dimension(1));
-  command.add_option("--precision", arguments.precisions, "One or both")
+  command.add_option("--shapes", workloads.shapes, "Shapes of B, each NxK")->delimiter(',');
+  command.add_option("--m", workloads.rows, "Rows of A")->delimiter(',')->check(dimension(1));
+  command.add_option("--precision", workloads.precisions, "One or both")
       ->delimiter(',')
       ->default_str("exact")
       ->transform(precision_names());
+}
+
+void add_bench(CLI::App& app, Action& action) {
+  CLI::App& command = *app.add_subcommand("bench", "Time many products beside peer and limit");
+  BenchArguments& arguments = attach(command, action, run_bench);
+  add_workloads(command, arguments.workloads);
   command.add_option("--milliseconds", arguments.method.milliseconds,
                      "Time for a point after which three samples are enough");
   command.add_flag("!--no-peer", arguments.method.peer, "Do not time cuBLAS");
@@ -186,6 +190,16 @@ void add_bench(CLI::App& app, Action& action) {
                    "Do not time with a small kernel between calls");
   add_epilogue_options(command, arguments.recipe);
   add_run_options(command, arguments);
+}
+
+void add_tune(CLI::App& app, Action& action) {
+  CLI::App& command =
+      *app.add_subcommand("tune", "Time kernels on this GPU, and keep the winners for later calls");
+  TuneArguments& arguments = attach(command, action, run_tune);
+  command.add_option("path", arguments.path, "A checkpoint whose layers to tune for");
+  add_workloads(command, arguments.workloads);
+  add_parsed(command, "--a", arguments.a, parse_dtype, "Type of A: f16 or bf16 [bf16]");
+  add_parsed(command, "--device", arguments.device, Device::parse, "cuda[:i] [the first]");
 }
 
 void add_quantize(CLI::App& app, Action& action) {
@@ -226,6 +240,7 @@ int run(int argc, char** argv) {
   add_gemm(app, action);
   add_check(app, action);
   add_bench(app, action);
+  add_tune(app, action);
   add_quantize(app, action);
 
   try {

@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(nybble_python NOMINSIZE NB_DOMAIN nybble NB_SUPPRESS_WARNINGS
   binding/arguments.cpp binding/array.cpp binding/experts.cpp binding/matmul.cpp binding/module.cpp
-  binding/scaled.cpp binding/state.cpp binding/weights.cpp)
+  binding/quantized.cpp binding/scaled.cpp binding/state.cpp binding/weights.cpp)
 target_link_libraries(nybble_python PRIVATE nybble::nybble)
 # nanobind's own sources are not ours to keep free of warnings.
 get_target_property(runtime nybble_python LINK_LIBRARIES)

@@ -15,8 +15,10 @@ add_library(nybble_objects OBJECT
   api/packed_experts.cpp
   api/packed_matrix.cpp
   api/problem_checks.cpp
+  api/quantized_tensors.cpp
   api/regions.cpp
   api/scaled_view.cpp
+  api/tuning.cpp
   layout/packing.cpp
   layout/tile_order.cpp
   support/os.cpp

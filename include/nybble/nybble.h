@@ -125,7 +125,7 @@ typedef struct nybble_vector {
 
 enum { NYBBLE_MAX_RANK = 8 };
 
-/* Contiguous, row-major, in host memory. */
+/* Contiguous, row-major, in host memory unless a function says otherwise. */
 typedef struct nybble_tensor {
   const char* name;
   const void* data;
@@ -252,6 +252,25 @@ NYBBLE_API nybble_status nybble_packed_spec(const nybble_packed* matrix, nybble_
 NYBBLE_API nybble_status nybble_unpack(const nybble_packed* matrix, const nybble_context* context,
                                        nybble_quantized** result);
 NYBBLE_API void nybble_packed_free(nybble_packed* matrix);
+
+/* ---- Quantized tensors that a CUDA GPU packs where they lie ---- */
+
+typedef struct nybble_tensors nybble_tensors;
+
+/* As nybble_from_tensors, but each tensor may also be on `device`, and stays the caller's. */
+NYBBLE_API nybble_status nybble_view_tensors(const char* convention, const nybble_tensor* tensors,
+                                             size_t tensor_count, const nybble_number* numbers,
+                                             size_t number_count, const char* device,
+                                             const nybble_context* context,
+                                             nybble_tensors** result);
+NYBBLE_API nybble_status nybble_tensors_spec(const nybble_tensors* tensors, nybble_spec* spec);
+/* Both pack for that device, in the order of the context's stream. */
+NYBBLE_API nybble_status nybble_pack_tensors(const nybble_tensors* tensors,
+                                             const nybble_context* context, nybble_packed** result);
+NYBBLE_API nybble_status nybble_pack_tensors_into(const nybble_tensors* tensors, void* memory,
+                                                  size_t size, const nybble_context* context,
+                                                  nybble_packed** result);
+NYBBLE_API void nybble_tensors_free(nybble_tensors* tensors);
 
 /* ---- Block-scaled matrices, in the caller's memory on a device ---- */
 

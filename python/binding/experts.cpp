@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "arguments.hpp"
+#include "quantized.hpp"
 
 namespace nybble::python {
 namespace {
@@ -177,8 +178,8 @@ nb::object run_layer(nb::handle given_x, nb::handle ids, nb::handle given_weight
   return y.take();
 }
 
-PackedExperts pack_anew(const std::vector<QuantizedMatrix>& experts, std::string_view device) {
-  PackedExperts packed = pack(experts, Device::parse(device));
+PackedExperts pack_anew(const std::vector<const Quantized*>& experts, std::string_view device) {
+  PackedExperts packed = pack(on_host(experts), Device::parse(device));
   synchronize(packed.device());  // So that the result may be used on any stream.
   return packed;
 }

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "arguments.hpp"
+#include "quantized.hpp"
 
 namespace nybble::python {
 namespace {
@@ -86,16 +87,17 @@ void quantize_array_into(nb::handle x, nb::handle to, std::string_view rule_name
   });
 }
 
-QuantizedMatrix import_scaled(nb::handle array) {
+Quantized import_scaled(nb::handle array) {
   const Scaled scaled(array, "the array");
-  return without_gil([&] { return from_view(scaled.view()); });
+  return without_gil([&] { return Quantized(from_view(scaled.view())); });
 }
 
 /// The arguments of a `ScaledArray` of NumPy arrays with the matrix's values, or None.
-nb::object scaled_parts(const QuantizedMatrix& matrix) {
+nb::object scaled_parts(const Quantized& quantized) {
+  const QuantizedMatrix matrix = without_gil([&] { return quantized.on_host(); });
   const std::optional<ScaledView> view = view_of(matrix);
   if (!view) return nb::none();
-  const nb::handle owner = nb::find(matrix);
+  const nb::object owner = nb::cast(Quantized(matrix));
   const auto bytes = [&](const void* data, std::int64_t cols, std::int64_t stride) {
     const auto shape = {static_cast<std::size_t>(view->rows), static_cast<std::size_t>(cols)};
     return nb::ndarray<nb::numpy, const std::uint8_t>(data, shape, owner, {stride, 1}).cast();

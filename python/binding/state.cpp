@@ -8,7 +8,7 @@
 
 #include "array.hpp"
 #include "bindings.hpp"
-#include "nybble/quantized_matrix.hpp"
+#include "quantized.hpp"
 
 namespace nybble::python {
 namespace {
@@ -60,7 +60,8 @@ void for_each_plane(const AnyPlanes& planes, const Visit& visit) {
   if_used("permutation", planes.permutation);
 }
 
-nb::dict copy_planes(const QuantizedMatrix& matrix) {
+nb::dict copy_planes(const Quantized& quantized) {
+  const QuantizedMatrix matrix = without_gil([&] { return quantized.on_host(); });
   nb::dict arrays;
   for_each_plane(matrix.planes(), [&](const char* name, auto plane) {
     const nb::object array = hooks().ndarray(plane.size_bytes(), "uint8");
@@ -72,7 +73,7 @@ nb::dict copy_planes(const QuantizedMatrix& matrix) {
 }
 
 /// The arrays are NumPy's.
-QuantizedMatrix from_planes(const MatrixSpec& spec, const nb::dict& arrays) {
+Quantized from_planes(const MatrixSpec& spec, const nb::dict& arrays) {
   const auto fill = [&](const char* name, auto plane) {
     if (!arrays.contains(name))
       refuse(std::string("the state lacks '") + name + "', which " + spec_text(spec) + " needs");
@@ -82,7 +83,8 @@ QuantizedMatrix from_planes(const MatrixSpec& spec, const nb::dict& arrays) {
     array.expect_shape(std::array{static_cast<std::int64_t>(plane.size_bytes())});
     std::ranges::copy(array.bytes(), std::as_writable_bytes(plane).begin());
   };
-  return {spec, [&](const MutablePlanes& planes) { for_each_plane(planes, fill); }};
+  return Quantized(
+      QuantizedMatrix(spec, [&](const MutablePlanes& planes) { for_each_plane(planes, fill); }));
 }
 
 }  // namespace

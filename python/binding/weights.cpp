@@ -10,6 +10,7 @@
 #include "array.hpp"
 #include "bindings.hpp"
 #include "nybble/nybble.hpp"
+#include "quantized.hpp"
 
 namespace nybble::python {
 namespace {
@@ -25,18 +26,8 @@ nb::object new_floats(Shape shape, const Fill& fill) {
   return array;
 }
 
-/// The array's bytes in host memory: its own, or a copy that `staging` then holds.
-const void* on_host(Array& array, Buffer& staging) {
-  const std::span<std::byte> bytes = array.bytes();
-  if (array.device() == Device{}) return bytes.data();
-  const Context context = array.context();
-  staging = Buffer(Device{}, bytes.size());
-  without_gil([&] { copy(array.device(), staging.data(), bytes.data(), bytes.size(), context); });
-  return staging.data();
-}
-
-QuantizedMatrix quantize_array(nb::handle w, std::string_view format, std::string_view scale_rule,
-                               std::optional<float> global_scale) {
+Quantized quantize_array(nb::handle w, std::string_view format, std::string_view scale_rule,
+                         std::optional<float> global_scale) {
   Array array(w, "w");
   if (array.shape().size() != 2)
     refuse("w has shape " + text_of(array.shape()) + "; expected (N, K)");
@@ -44,43 +35,18 @@ QuantizedMatrix quantize_array(nb::handle w, std::string_view format, std::strin
   Buffer staging;
   if (array.device() != Device{})
     view = {on_host(array, staging), view.dtype, view.rows, view.cols};
-  return without_gil([&] {
+  return Quantized(without_gil([&] {
     return quantize(view, Format::parse(format), {parse_scale_rule(scale_rule), global_scale});
-  });
+  }));
 }
 
-QuantizedMatrix import_arrays(std::string_view convention,
-                              const std::map<std::string, nb::handle>& arrays,
-                              const NamedNumbers& numbers) {
-  std::vector<std::pair<Array, Buffer>> held;
-  NamedTensors tensors;
-  for (const auto& [name, object] : arrays) {
-    auto& [array, staging] = held.emplace_back(Array(object, name.c_str()), Buffer());
-    tensors[name] = {
-        on_host(array, staging), array.type(), {array.shape().begin(), array.shape().end()}};
-  }
-  return without_gil([&] { return from_tensors(convention, tensors, numbers); });
-}
-
-// Both wait for the upload, so that the result may be used on any stream.
-
-PackedMatrix pack_anew(const QuantizedMatrix& matrix, std::string_view device) {
-  PackedMatrix packed = pack(matrix, Device::parse(device));
-  synchronize(packed.device());
-  return packed;
-}
-
-PackedMatrix pack_into_array(const QuantizedMatrix& matrix, nb::handle out,
+PackedMatrix pack_into_array(const Quantized& matrix, nb::handle out,
                              std::optional<std::string_view> device) {
   Array array(out, "out", Array::Access::write);
   if (device) array.expect_device(Device::parse(*device));
   const std::span<std::byte> memory = array.bytes();
   const Context context = array.context();
-  return without_gil([&] {
-    PackedMatrix packed = pack_into(matrix, array.device(), memory, context);
-    synchronize(array.device(), context);
-    return packed;
-  });
+  return without_gil([&] { return matrix.packed_into(array.device(), memory, context); });
 }
 
 PackedMatrix view_packed(const MatrixSpec& spec, nb::handle memory) {
@@ -108,9 +74,9 @@ Shard shard_of(nb::handle key, std::int64_t n, std::int64_t k) {
   return shard;
 }
 
-QuantizedMatrix slice_matrix(const QuantizedMatrix& matrix, nb::handle key) {
+Quantized slice_matrix(const Quantized& matrix, nb::handle key) {
   const Shard shard = shard_of(key, matrix.rows(), matrix.cols());
-  return without_gil([&] { return slice(matrix, shard); });
+  return Quantized(without_gil([&] { return slice(matrix.on_host(), shard); }));
 }
 
 /// What the two kinds of matrix have in common. Both are immutable.
@@ -125,6 +91,9 @@ nb::class_<Matrix> bind_matrix(nb::module_& module, const char* name, const char
           "The format's name.")
       .def_prop_ro(
           "spec", [](const Matrix& self) { return self.spec(); }, "All but its values.")
+      .def_prop_ro(
+          "device", [](const Matrix& self) { return self.device().name(); },
+          "Where its values are, such as 'cpu' or 'cuda:0'.")
       .def_prop_ro("nbytes", &Matrix::size, "The bytes that its values take.")
       .def("__copy__", [](nb::handle self) { return nb::borrow(self); })
       .def("__deepcopy__", [](nb::handle self, nb::handle /*memo*/) { return nb::borrow(self); });
@@ -133,55 +102,67 @@ nb::class_<Matrix> bind_matrix(nb::module_& module, const char* name, const char
 
 void bind_matrices(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
-  bind_matrix<QuantizedMatrix>(module, "QuantizedMatrix",
-                               "An [N,K] weight in host memory. q[a:b] and q[:, a:b] are shards.")
+  bind_matrix<Quantized>(module, "QuantizedMatrix",
+                         "An [N,K] weight in any format. q[a:b] and q[:, a:b] are shards.")
       .def(
           "dequantize",
-          [](const QuantizedMatrix& self) {
+          [](const Quantized& self) {
             return new_floats(std::array{self.rows(), self.cols()}, [&](MutableMatrixView to) {
-              self.dequantize(
+              self.on_host().dequantize(
                   {static_cast<float*>(to.data), static_cast<std::size_t>(to.rows * to.cols)});
             });
           },
           "The weights as a NumPy array of float32.")
       .def("__getitem__", slice_matrix)
-      .def("__eq__", &QuantizedMatrix::operator==, nb::is_operator())
+      .def(
+          "__eq__",
+          [](const Quantized& self, const Quantized& other) {
+            return self.on_host() == other.on_host();
+          },
+          nb::is_operator(), unlocked)
       .def("__repr__",
-           [](const QuantizedMatrix& self) {
+           [](const Quantized& self) {
              return nb::str("<QuantizedMatrix {0.format} {0.shape}>").format(nb::find(self));
            })
       .attr("__hash__") = nb::none();
 
   bind_matrix<PackedMatrix>(module, "PackedMatrix", "A weight as a device's kernels load it.")
-      .def_prop_ro(
-          "device", [](const PackedMatrix& self) { return self.device().name(); },
-          "Such as 'cpu' or 'cuda:0'.")
       .def(
-          "unpack", [](const PackedMatrix& self) { return unpack(self); }, unlocked,
+          "unpack", [](const PackedMatrix& self) { return Quantized(unpack(self)); }, unlocked,
           "The exact inverse of nybble.pack.")
       .def("__repr__", [](const PackedMatrix& self) {
         return nb::str("<PackedMatrix {0.format} {0.shape} on {0.device}>").format(nb::find(self));
       });
 
   module.def("quantize", quantize_array, nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none());
-  module.def("from_tensors", import_arrays);
+  module.def("from_tensors", Quantized::of_arrays);
   module.def(
       "random_matrix",
       [](std::string_view format, std::int64_t rows, std::int64_t cols, std::uint64_t seed) {
-        return random_matrix({Format::parse(format), rows, cols}, seed);
+        return Quantized(random_matrix({Format::parse(format), rows, cols}, seed));
       },
       unlocked);
   module.def(
-      "concatenate", [](const std::vector<QuantizedMatrix>& parts) { return concatenate(parts); },
+      "concatenate",
+      [](const std::vector<const Quantized*>& parts) {
+        return Quantized(concatenate(on_host(parts)));
+      },
       unlocked);
   module.def(
       "interleave",
-      [](const QuantizedMatrix& gate, const QuantizedMatrix& up) { return interleave(gate, up); },
+      [](const Quantized& gate, const Quantized& up) {
+        return Quantized(interleave(gate.on_host(), up.on_host()));
+      },
       unlocked);
   module.def("packed_size", [](const MatrixSpec& spec, std::string_view device) {
     return packed_size(spec, Device::parse(device));
   });
-  module.def("pack", pack_anew, unlocked);
+  module.def(
+      "pack",
+      [](const Quantized& matrix, std::string_view device) {
+        return matrix.packed_for(Device::parse(device));
+      },
+      unlocked);
   module.def("pack_into", pack_into_array, nb::arg(), nb::arg(), nb::arg().none(),
              nb::keep_alive<0, 2>());
   module.def("view_packed", view_packed, nb::arg(), nb::arg().none(), nb::keep_alive<0, 2>());
@@ -212,7 +193,8 @@ void bind_checkpoint(nb::module_& module) {
       .def(
           "load",
           [](const Checkpoint& self, const nb::bytes& name, Expert expert) {
-            return without_gil([&, layer = to_text(name)] { return self.load(layer, expert); });
+            return without_gil(
+                [&, layer = to_text(name)] { return Quantized(self.load(layer, expert)); });
           },
           nb::arg(), nb::arg().none())
       .def(
@@ -220,8 +202,9 @@ void bind_checkpoint(nb::module_& module) {
           [](const Checkpoint& self, const nb::bytes& name, Expert expert, nb::handle key,
              std::int64_t rows, std::int64_t cols) {
             const Shard shard = shard_of(key, rows, cols);
-            return without_gil(
-                [&, layer = to_text(name)] { return self.load_shard(layer, shard, expert); });
+            return without_gil([&, layer = to_text(name)] {
+              return Quantized(self.load_shard(layer, shard, expert));
+            });
           },
           nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg())
       .def(

@@ -44,7 +44,7 @@ def _device_of(operand: Any) -> str:
 
 
 def _on_device(x: Any, p: Any) -> tuple[Any, Any]:
-    """Takes a `QuantizedMatrix`, which is in host memory, to where the other operand is."""
+    """Takes a `QuantizedMatrix`, by way of the host, to where the other operand is."""
     if isinstance(p, QuantizedMatrix) and (scaled := as_scaled(p)):
         device = _device_of(x)
         p = scaled if device == "cpu" else scaled.to(device)

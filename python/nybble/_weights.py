@@ -63,12 +63,24 @@ def _torchao_parts(tensor: Any) -> dict[str, Any]:
     }
 
 
-def from_tensors(convention: str, tensor: Any = None, /, **parts: Any) -> QuantizedMatrix:
+def _within_reach(array: Any) -> Any:
+    if getattr(array, "is_cuda", False) and _core.best_device() != "cpu":
+        return array.detach()
+    return on_host(array)
+
+
+def from_tensors(
+    convention: str, tensor: Any = None, /, *, copy: bool = True, **parts: Any
+) -> QuantizedMatrix:
     """Imports, without loss, a weight that is already quantized.
 
     The convention ("gptq", "awq", "nvfp4", "q4_k", ...) fixes the names of the parts. Each is an
     array on any device, a number, or None for one that is absent. torchao's NVFP4 and MX tensors
     may be given whole.
+
+    A weight on a CUDA GPU stays there, already packed, so `pack` for that GPU costs nothing more.
+    With `copy=False` it only refers to the arrays there, which then must not change while it is in
+    use, and `pack(q, out=...)` needs no memory but `out`.
     """
     if tensor is not None:
         parts = _torchao_parts(tensor) | parts
@@ -82,8 +94,8 @@ def from_tensors(convention: str, tensor: Any = None, /, **parts: Any) -> Quanti
         elif isinstance(part, tuple | list):
             arrays[name] = np.array(part)
         elif part is not None:
-            arrays[name] = on_host(part)
-    return _core.from_tensors(_text("convention", convention), arrays, numbers)
+            arrays[name] = _within_reach(part)
+    return _core.from_tensors(_text("convention", convention), arrays, numbers, bool(copy))
 
 
 def random_matrix(format: str, shape: tuple[int, int], seed: int = 0) -> QuantizedMatrix:

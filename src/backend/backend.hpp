@@ -11,8 +11,34 @@
 #include "nybble/experts.hpp"
 #include "nybble/matmul.hpp"
 #include "nybble/packed_matrix.hpp"
+#include "nybble/tuning.hpp"
 
 namespace nybble {
+
+struct FieldMatrix;
+
+/// A device that packs tensors in its own memory.
+class TensorPacker {
+ public:
+  /// False for host memory. Throws for another device's.
+  [[nodiscard]] virtual bool holds(const void* memory) const = 0;
+  /// Each of the matrix's fields may be in the device's memory or the host's.
+  virtual void pack(const FieldMatrix& matrix, std::span<std::byte> memory,
+                    const Context& context) const = 0;
+
+ protected:
+  ~TensorPacker() = default;
+};
+
+/// A device whose choice of kernel can be tuned.
+class Tuner {
+ public:
+  [[nodiscard]] virtual std::filesystem::path cache() const = 0;
+  [[nodiscard]] virtual std::vector<TuningResult> tune(const TuningRequest& request) const = 0;
+
+ protected:
+  ~Tuner() = default;
+};
 
 /// One device. The API has checked every argument, and calls from any thread.
 class Backend {
@@ -41,6 +67,10 @@ class Backend {
                     const Context& context) const = 0;
   [[nodiscard]] virtual QuantizedMatrix unpack(const PackedMatrix& matrix,
                                                const Context& context) const = 0;
+
+  // Null where the device is not one.
+  [[nodiscard]] virtual const TensorPacker* tensor_packer() const { return nullptr; }
+  [[nodiscard]] virtual const Tuner* tuner() const { return nullptr; }
 
   // Products. `workspace_size` depends on no pointer or stride, and never falls as M grows. The
   // workspace that `matmul` gets is empty, or large enough and aligned as a `Buffer` is. A call

@@ -3,6 +3,7 @@ target_sources(nybble_objects PRIVATE
   dequantize.cpp
   format.cpp
   import/bitsandbytes.cpp
+  import/field_reader.cpp
   import/float_rows.cpp
   import/ggml_blocks.cpp
   import/gptq_awq.cpp

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <numeric>
 
 #include "format/code_stream.hpp"
@@ -47,27 +48,23 @@ std::int64_t ColumnOrder::permuted_cols() const {
 }
 
 ColumnOrder order_by_label(std::span<const std::int32_t> label_of_col, const Format& format) {
-  std::vector<std::int32_t> sorted(label_of_col.size());
-  std::iota(sorted.begin(), sorted.end(), 0);
-  std::ranges::stable_sort(sorted, {}, [&](std::int32_t col) { return label_of_col[col]; });
+  const auto [lowest, highest] = std::ranges::minmax(label_of_col);
+  std::vector<std::int64_t> counts(highest - lowest + 1);
+  for (const std::int32_t label : label_of_col) ++counts[label - lowest];
+  std::vector<std::int64_t> set_sizes = counts;
+  std::erase(set_sizes, 0);
 
-  std::vector<std::int64_t> set_sizes;
-  for (std::size_t i = 0; i < sorted.size(); ++i) {
-    if (i == 0 || label_of_col[sorted[i]] != label_of_col[sorted[i - 1]]) set_sizes.push_back(0);
-    ++set_sizes.back();
-  }
-  if (set_sizes.size() == 1) return {format.group, sorted};
-
-  const std::int64_t group = choose_group(set_sizes, format);
-  require(padded_cols(set_sizes, group) <= kMaxDimension, "padded to whole groups, K is ",
-          padded_cols(set_sizes, group), "; expected at most ", kMaxDimension);
-  ColumnOrder order{static_cast<int>(group), {}};
-  auto next = sorted.begin();
-  for (const std::int64_t size : set_sizes) {
-    order.columns.resize(round_up(std::ssize(order.columns), group), -1);
-    order.columns.insert(order.columns.end(), next, next + size);
-    next += size;
-  }
+  const std::int64_t group = set_sizes.size() == 1 ? format.group : choose_group(set_sizes, format);
+  const std::int64_t pitch = std::max<std::int64_t>(group, 1);
+  const std::int64_t cols = padded_cols(set_sizes, pitch);
+  require(cols <= kMaxDimension, "padded to whole groups, K is ", cols, "; expected at most ",
+          kMaxDimension);
+  std::vector<std::int64_t> next(counts.size());
+  std::transform_exclusive_scan(counts.begin(), counts.end(), next.begin(), std::int64_t{0},
+                                std::plus(), [=](auto count) { return round_up(count, pitch); });
+  ColumnOrder order{static_cast<int>(group), std::vector<std::int32_t>(cols, -1)};
+  for (std::int32_t col = 0; col < std::ssize(label_of_col); ++col)
+    order.columns[next[label_of_col[col] - lowest]++] = col;
   return order;
 }
 

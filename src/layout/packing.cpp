@@ -152,6 +152,21 @@ void move_records(const Mover& mover, const PackedLayout& layout, const AnyPlane
              [=](std::int64_t block) { return header_at(block) + (2 * height); });
 }
 
+/// The mover's buffer starts at `origin` of the whole.
+template <class Mover, class AnyPlanes>
+void move_tables(const Mover& mover, const PackedLayout& layout, const AnyPlanes& planes,
+                 std::int64_t origin) {
+  const auto move_whole = [&](auto plane, std::int64_t position) {
+    if (!plane.empty()) mover.bytes(plane.data(), position - origin, plane.size_bytes());
+  };
+  move_whole(planes.code_table, layout.code_table);
+  move_whole(planes.nested_table, layout.nested_table);
+  move_whole(planes.nested_offset, layout.nested_offset);
+  move_whole(planes.nested_scales, layout.nested_scales);
+  move_whole(planes.row_factors, layout.row_factors);
+  move_whole(planes.permutation, layout.permutation);
+}
+
 template <class Mover, class AnyPlanes>
 void move_matrix(const Mover& mover, const PackedLayout& layout, const TileOrder& order,
                  const AnyPlanes& planes, const Context& context) {
@@ -167,18 +182,9 @@ void move_matrix(const Mover& mover, const PackedLayout& layout, const TileOrder
   });
 
   const std::int64_t codes_end = layout.panels * layout.tiles * layout.tile_bytes;
-  const std::int64_t records_end = layout.records + (layout.panels * layout.panel_record_bytes);
   mover.clear(codes_end, layout.records - codes_end);
-  mover.clear(records_end, layout.size - records_end);
-  const auto move_whole = [&](auto plane, std::int64_t position) {
-    if (!plane.empty()) mover.bytes(plane.data(), position, plane.size_bytes());
-  };
-  move_whole(planes.code_table, layout.code_table);
-  move_whole(planes.nested_table, layout.nested_table);
-  move_whole(planes.nested_offset, layout.nested_offset);
-  move_whole(planes.nested_scales, layout.nested_scales);
-  move_whole(planes.row_factors, layout.row_factors);
-  move_whole(planes.permutation, layout.permutation);
+  mover.clear(records_end(layout), layout.size - records_end(layout));
+  move_tables(mover, layout, planes, 0);
 }
 
 }  // namespace
@@ -186,6 +192,10 @@ void move_matrix(const Mover& mover, const PackedLayout& layout, const TileOrder
 void pack_matrix(const QuantizedMatrix& matrix, const TileOrder& order, std::span<std::byte> buffer,
                  const Context& context) {
   move_matrix(Packer{buffer}, {matrix.spec(), order.shape()}, order, matrix.planes(), context);
+}
+
+void pack_tables(const PackedLayout& layout, const Planes& planes, std::span<std::byte> tail) {
+  move_tables(Packer{tail}, layout, planes, records_end(layout));
 }
 
 QuantizedMatrix unpack_matrix(const MatrixSpec& spec, const TileOrder& order,

@@ -121,6 +121,19 @@ void flush_to_disk(const std::filesystem::path& path) {
   }
 }
 
+std::filesystem::path cache_folder() {
+  const auto named = [](const char* variable) -> std::filesystem::path {
+    const char* value = std::getenv(variable);
+    return value != nullptr ? value : "";
+  };
+#ifdef _WIN32
+  return named("LOCALAPPDATA");
+#else
+  if (named("XDG_CACHE_HOME").is_absolute()) return named("XDG_CACHE_HOME");
+  return named("HOME").empty() ? "" : named("HOME") / ".cache";
+#endif
+}
+
 #ifdef _WIN32
 void* load_opencl() { return LoadLibraryExW(L"OpenCL.dll", nullptr, LOAD_LIBRARY_SEARCH_SYSTEM32); }
 

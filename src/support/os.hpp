@@ -26,6 +26,9 @@ void release_pages(std::span<const std::uint8_t> mapped);
 /// Returns once a file's contents would survive a loss of power.
 void flush_to_disk(const std::filesystem::path& path);
 
+/// Where programs keep this user's caches, or empty if there is no such place.
+std::filesystem::path cache_folder();
+
 /// The system's OpenCL loader, which then stays loaded, or null if there is none.
 void* load_opencl();
 /// A function of a loaded library, or null.

@@ -111,6 +111,9 @@ class Usage(CommandTest):
             ("bench --shapes 64by64 --iterations 0", "64by64", "NxK"),
             ("bench --models gpt-9", "gpt-9", "llama-3-8b"),
             ("bench --formats int4,int7 --iterations 0", "int7"),
+            ("tune --device cpu", "nothing to tune on cpu"),
+            ("tune --shapes 64by64", "64by64", "NxK"),
+            ("tune no-such-folder", "no-such-folder"),
             ("check", "path"),
             ("check no-such-folder", "no-such-folder"),
         ]:
@@ -312,6 +315,31 @@ class OnGpu(CommandTest):
         for point in report["points"]:
             self.assertGreater(min(point["us"], point["unfused_us"], point["limit_us"]), 0)
             self.assertEqual(point["peer_us"] is None, report["peer"] is None)
+
+    def test_a_later_process_uses_what_tune_found_and_survives_its_loss(self):
+        with tempfile.TemporaryDirectory() as folder:
+            shape = ("--shapes=1024x2048", "--m=3,70")
+            tuned = self.report("tune", *shape, NYBBLE_CACHE_DIR=folder)
+
+            def kernels():
+                report = self.report("bench", *shape, "--iterations=0", NYBBLE_CACHE_DIR=folder)
+                return [point["kernel"] for point in report["points"]]
+
+            self.assertEqual(kernels(), [point["kernel"] for point in tuned["points"]])
+            Path(tuned["cache"]).write_bytes(random.Random(1).randbytes(999))
+            self.assertEqual(kernels(), [point["untuned_kernel"] for point in tuned["points"]])
+
+    def test_tune_takes_a_checkpoints_shapes_alone_and_joined(self):
+        with tempfile.TemporaryDirectory() as folder:
+            rows = {"self_attn.q_proj": 64, "self_attn.k_proj": 32, "self_attn.v_proj": 32}
+            tensors = {
+                f"model.layers.{block}.{name}.weight": ((n, 256), [1.0] * n * 256)
+                for block in range(2)
+                for name, n in rows.items()
+            }
+            write_safetensors(Path(folder) / "model.safetensors", tensors)
+            report = self.report("tune", folder, "--m=1", NYBBLE_CACHE_DIR=folder)
+            self.assertEqual(sorted(point["n"] for point in report["points"]), [32, 64, 128])
 
     def test_published_layers_multiply_right(self):
         self.assert_published_layers_pass("cuda")

@@ -8,7 +8,8 @@ endforeach()
 
 nybble_add_device_test(conformance.cuda conformance_test cuda)
 if(NYBBLE_HAS_CUDA)
-  foreach(arch 80 86 120)
+  # sm_89 runs what sm_86 does.
+  foreach(arch 75 80 86 100 120)
     nybble_add_device_test(conformance.cuda.sm_${arch} conformance_test cuda NYBBLE_CUDA_ARCH=${arch})
   endforeach()
 endif()

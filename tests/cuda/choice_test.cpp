@@ -5,7 +5,6 @@
 #include <set>
 #include <vector>
 
-#include "backend/cuda/host_image.hpp"
 #include "backend/cuda/plan.hpp"
 #include "backend/cuda/route.hpp"
 #include "cuda/known_gpus.hpp"
@@ -28,15 +27,6 @@ TEST(FragmentMap, EveryBitOfEveryCodeLandsOnce) {
       }
     }
     EXPECT_EQ(std::set(landed.begin(), landed.end()), std::set{1}) << name;
-  }
-}
-
-TEST(WeightImage, ReadsBackExactly) {
-  for (const test::Family& family : test::all_families()) {
-    const QuantizedMatrix matrix = random_matrix(family.spec(45, 700), 1);
-    std::vector<std::byte> image(ImageLayout(matrix.spec()).size);
-    write_image(matrix, image, {});
-    EXPECT_TRUE(read_image(matrix.spec(), image, {}) == matrix) << family;
   }
 }
 

@@ -352,6 +352,24 @@ TEST_F(Streams, ProblemsOnTheHostShareTheirLaunches) {
   for (Product& product : products) EXPECT_TRUE(product.verify());
 }
 
+TEST_F(Streams, EachHalfOfAnMlpIsOneLaunch) {
+  if (gpu().capabilities().loop != Loop::tma) GTEST_SKIP() << "other loops add one to split K";
+  for (const std::int64_t m : {1, 200}) {
+    const Case down{.m = m, .n = 512, .k = 1024, .a = DType::bf16, .beta = 1, .bias = DType::bf16};
+    Case gate_up = down;
+    gate_up.beta = 0;
+    gate_up.activation = Activation::silu;
+    gate_up.gated = true;
+    for (const Case& test : {gate_up, down}) {
+      Product product(test);
+      const Options options{.context = context()};
+      capture([&] { matmul(product.problem(), options); })();
+      EXPECT_EQ(captured_nodes(), 1) << product.describe();
+      EXPECT_TRUE(product.verify());
+    }
+  }
+}
+
 // Each kernel starts while the one before it still runs, and must not read ahead of it.
 TEST_F(Streams, AChainOfCallsEqualsTheSameCallsOneByOne) {
   constexpr std::int64_t kSize = 2048;

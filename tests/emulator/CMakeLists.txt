@@ -12,7 +12,11 @@ nybble_add_emulated_test(kernels.sm_80 cuda_kernels_test 80
 nybble_add_emulated_test(conformance.sm_90 conformance_test 90 Groups.*:Experts.*)
 nybble_add_emulated_test(kernels.sm_90 cuda_kernels_test 90 *InAGroup)
 
-add_custom_target(emulated_tests DEPENDS conformance_test cuda_kernels_test)
+nybble_add_emulated_test(packing cuda_packing_test 80 *)
+nybble_add_emulated_test(tuning cuda_tuning_test 80 *)
+
+add_custom_target(emulated_tests
+  DEPENDS conformance_test cuda_kernels_test cuda_packing_test cuda_tuning_test)
 
 if(TARGET cuda_scaled_loop_test)
   nybble_add_emulated_test(scaled_loop cuda_scaled_loop_test 120 -*Fifty*)

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
@@ -31,6 +32,9 @@ struct CUgraph_st {
   std::vector<std::shared_ptr<void>> allocations;
 };
 struct CUgraphExec_st : CUgraph_st {};
+struct CUevent_st {
+  std::chrono::steady_clock::time_point time;
+};
 struct CUstream_st {
   std::unique_ptr<CUgraph_st> capture;
 };
@@ -222,6 +226,16 @@ cudaError_t cudaFree(void* memory) {
                                                            : refuse(cudaErrorInvalidValue);
 }
 
+cudaError_t cudaHostAlloc(void** memory, std::size_t size, unsigned /*flags*/) {
+  *memory = std::malloc(size);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* memory) {
+  std::free(memory);
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
   const std::scoped_lock lock(device_in_use);
   *free = device_memory().free_bytes();
@@ -369,6 +383,28 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
   delete executable;
+  return cudaSuccess;
+}
+
+// Events. They time the emulator.
+
+cudaError_t cudaEventCreate(cudaEvent_t* event) {
+  *event = new CUevent_st;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return enqueue(stream, cudaGraphNodeTypeEventRecord,
+                 [event] { event->time = std::chrono::steady_clock::now(); });
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
   return cudaSuccess;
 }
 

@@ -54,6 +54,42 @@ def test_from_tensors(device, torch):
     assert np.array_equal(q.dequantize(), np.repeat([[0.5, 1], [1.5, 2]], 16, axis=1))
 
 
+def awq_parts(torch, device):
+    torch.manual_seed(0)
+    words = {"qweight": (256, 8), "qzeros": (2, 8)}
+    parts = {name: torch.randint(2**31, shape, dtype=torch.int32) for name, shape in words.items()}
+    parts["scales"] = torch.nn.Parameter(torch.randn(2, 64, dtype=torch.float16))
+    return {name: part.to(device) for name, part in parts.items()}
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_cuda_tensors_are_imported_and_packed_where_they_are(cuda, torch, copy):
+    expected = nybble.from_tensors("awq", **awq_parts(torch, "cpu"))
+    q = nybble.from_tensors("awq", copy=copy, **awq_parts(torch, cuda))
+    assert (q.device, expected.device) == (cuda, "cpu")
+    assert q == expected == nybble.pack(q, cuda).unpack() == nybble.pack(q).unpack()
+    assert nybble.concatenate([q[:8], q[8:]]) == nybble.from_state(nybble.to_state(q)) == expected
+
+    outs = [torch.empty(nybble.packed_size(q, cuda), dtype=torch.uint8, device=cuda) for _ in "ab"]
+    nybble.pack(q, out=outs[0])
+    nybble.pack(expected, out=outs[1])
+    assert torch.equal(*outs)
+
+
+def test_cuda_tensors_are_read_on_the_current_stream_and_may_change_afterwards(cuda, torch):
+    parts = awq_parts(torch, cuda)
+    expected = nybble.from_tensors("awq", **parts)
+    late = torch.zeros_like(parts["qweight"])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        late.copy_(parts["qweight"])
+        q = nybble.from_tensors("awq", **parts | {"qweight": late})
+        late.zero_()
+    torch.cuda.synchronize()
+    assert q == expected
+
+
 def test_gradients_are_not_cut_in_silence(torch, tensor, q, p):
     x = tensor(4, 256).requires_grad_()
     for out in (None, tensor(4, 96)):

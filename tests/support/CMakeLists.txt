@@ -19,8 +19,9 @@ endfunction()
 function(nybble_add_device_test name program device)
   add_test(NAME ${name} COMMAND ${program} --gtest_brief=1)
   # Spinning threads would starve the tests that run beside this one.
-  set_tests_properties(${name} PROPERTIES
-    ENVIRONMENT "OMP_WAIT_POLICY=passive;NYBBLE_TEST_DEVICE=${device};${ARGN}" SKIP_RETURN_CODE 77)
+  set(settings OMP_WAIT_POLICY=passive NYBBLE_TEST_DEVICE=${device}
+    NYBBLE_CACHE_DIR=${PROJECT_BINARY_DIR}/untuned ${ARGN})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${settings}" SKIP_RETURN_CODE 77)
   if(device STREQUAL "cuda")
     set_tests_properties(${name} PROPERTIES LABELS gpu)
   elseif(device STREQUAL "xe")

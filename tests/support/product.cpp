@@ -60,7 +60,7 @@ bool is_due(const std::string& kernel, Device device, const Case& test) {
       test.scaled_a ? test.precision == Precision::exact && (test.d == DType::f32 || test.scaled_d)
                     : test.a == DType::f32;
   const bool needs_f32_weights = f32_bound || (test.n < 256 && test.k < 32);
-  const bool tuned = cpu ? path != "generic" : tuned_gpu && !needs_f32_weights;
+  const bool tuned = cpu ? path != "generic" : tuned_gpu && path != "sm_75" && !needs_f32_weights;
   const std::string prefix = (cpu ? "cpu/" : "cuda/") + path + '/';
   return kernel.starts_with(prefix) && !(tuned && kernel.starts_with(prefix + "plain"));
 }

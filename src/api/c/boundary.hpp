@@ -12,6 +12,7 @@
 #include "nybble/experts.hpp"
 #include "nybble/nybble.h"
 #include "nybble/packed_matrix.hpp"
+#include "nybble/quantized_tensors.hpp"
 #include "support/fail.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming): the C header names these.
@@ -20,6 +21,9 @@ struct nybble_buffer {
 };
 struct nybble_quantized {
   nybble::QuantizedMatrix value;
+};
+struct nybble_tensors {
+  nybble::QuantizedTensors value;
 };
 struct nybble_packed {
   nybble::PackedMatrix value;

@@ -23,6 +23,9 @@ const QuantizedMatrix& value_of(const nybble_quantized* handle) {
 const PackedMatrix& value_of(const nybble_packed* handle) {
   return given(handle, "the packed matrix")->value;
 }
+const QuantizedTensors& value_of(const nybble_tensors* handle) {
+  return given(handle, "the view of tensors")->value;
+}
 const Checkpoint& value_of(const nybble_checkpoint* handle) {
   return given(handle, "the checkpoint")->value;
 }
@@ -59,6 +62,13 @@ Map by_name(std::span<const Item> items) {
     require(map.emplace(name, to_value(item)).second, "'", name, "' is given twice");
   }
   return map;
+}
+
+NamedTensors to_tensors(const nybble_tensor* tensors, std::size_t count) {
+  return by_name<NamedTensors>(given(tensors, count, "the array of tensors"));
+}
+NamedNumbers to_numbers(const nybble_number* numbers, std::size_t count) {
+  return by_name<NamedNumbers>(given(numbers, count, "the array of numbers"));
 }
 
 }  // namespace
@@ -98,10 +108,8 @@ NYBBLE_API nybble_status nybble_from_tensors(const char* convention, const nybbl
                                              size_t number_count, const nybble_context* context,
                                              nybble_quantized** result) {
   return create(result, [&] {
-    return from_tensors(given(convention, "the convention"),
-                        by_name<NamedTensors>(given(tensors, tensor_count, "the array of tensors")),
-                        by_name<NamedNumbers>(given(numbers, number_count, "the array of numbers")),
-                        BorrowedContext(context).get());
+    return from_tensors(given(convention, "the convention"), to_tensors(tensors, tensor_count),
+                        to_numbers(numbers, number_count), BorrowedContext(context).get());
   });
 }
 
@@ -250,6 +258,39 @@ NYBBLE_API nybble_status nybble_unpack(const nybble_packed* matrix, const nybble
 }
 
 NYBBLE_API void nybble_packed_free(nybble_packed* matrix) { delete matrix; }
+
+NYBBLE_API nybble_status nybble_view_tensors(const char* convention, const nybble_tensor* tensors,
+                                             size_t tensor_count, const nybble_number* numbers,
+                                             size_t number_count, const char* device,
+                                             const nybble_context* context,
+                                             nybble_tensors** result) {
+  return create(result, [&] {
+    return QuantizedTensors(given(convention, "the convention"), to_tensors(tensors, tensor_count),
+                            to_numbers(numbers, number_count), to_device(device),
+                            BorrowedContext(context).get());
+  });
+}
+
+NYBBLE_API nybble_status nybble_tensors_spec(const nybble_tensors* tensors, nybble_spec* spec) {
+  return answer(spec, [&] { return from_spec(value_of(tensors).spec()); });
+}
+
+NYBBLE_API nybble_status nybble_pack_tensors(const nybble_tensors* tensors,
+                                             const nybble_context* context,
+                                             nybble_packed** result) {
+  return create(result, [&] { return pack(value_of(tensors), BorrowedContext(context).get()); });
+}
+
+NYBBLE_API nybble_status nybble_pack_tensors_into(const nybble_tensors* tensors, void* memory,
+                                                  size_t size, const nybble_context* context,
+                                                  nybble_packed** result) {
+  return create(result, [&] {
+    return pack_into(value_of(tensors), {static_cast<std::byte*>(memory), size},
+                     BorrowedContext(context).get());
+  });
+}
+
+NYBBLE_API void nybble_tensors_free(nybble_tensors* tensors) { delete tensors; }
 
 }  // extern "C"
 

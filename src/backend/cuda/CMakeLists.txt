@@ -42,14 +42,29 @@ target_sources(nybble_objects PRIVATE
   experts.cpp
   gpu.cpp
   groups.cpp
-  host_image.cpp
+  image_packing.cpp
   kernel_table.cpp
   launch.cpp
   plan.cpp
+  plan_timer.cpp
   route.cpp
   scaled_launch.cpp
   task_launch.cpp
-  tensor_maps.cpp)
+  tensor_maps.cpp
+  tuning.cpp
+  tuning_cache.cpp
+  uploader.cpp)
+
+# Tuning results hold for one build of this back end.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.hpp *.cu *.cuh)
+set(digest ${CMAKE_CURRENT_BINARY_DIR}/build_digest.cpp)
+add_custom_command(OUTPUT ${digest} DEPENDS digest.cmake ${sources} VERBATIM
+  COMMAND ${CMAKE_COMMAND} -DOUTPUT=${digest} "-DSOURCES=${sources}"
+    "-DSETTINGS=${CMAKE_CUDA_COMPILER_VERSION} ${schemes}" -P ${CMAKE_CURRENT_SOURCE_DIR}/digest.cmake)
+add_library(nybble_build_digest OBJECT ${digest})
+target_sources(nybble PRIVATE $<TARGET_OBJECTS:nybble_build_digest>)
+target_sources(nybble_objects INTERFACE $<TARGET_OBJECTS:nybble_build_digest>)
+
 target_link_libraries(nybble_objects PUBLIC ${NYBBLE_CUDA_RUNTIME})
 target_link_libraries(nybble PRIVATE ${NYBBLE_CUDA_RUNTIME})
 
@@ -68,11 +83,13 @@ function(nybble_add_kernels name source architectures)
   target_sources(nybble_objects INTERFACE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-foreach(name plain elementwise operands groups)
+foreach(name plain elementwise operands groups image_packing)
   nybble_add_kernels(nybble_${name} ${name}.cu "${NYBBLE_CUDA_ARCHITECTURES}")
 endforeach()
 # Codes and scales must have the same bits on every device.
-target_compile_options(nybble_operands PRIVATE $<IF:$<COMPILE_LANGUAGE:CUDA>,-fmad=false,-ffp-contract=off>)
+foreach(target nybble_operands nybble_image_packing)
+  target_compile_options(${target} PRIVATE $<IF:$<COMPILE_LANGUAGE:CUDA>,-fmad=false,-ffp-contract=off>)
+endforeach()
 foreach(scheme IN LISTS schemes)
   nybble_add_kernels(nybble_mma_${scheme} mma_loop.cu "${NYBBLE_MMA_ARCHITECTURES}" NYBBLE_SCHEME="${scheme}")
   if(NYBBLE_HAS_TMA)

@@ -10,10 +10,13 @@
 #include "backend/cuda/experts.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/groups.hpp"
-#include "backend/cuda/host_image.hpp"
+#include "backend/cuda/image_packing.hpp"
 #include "backend/cuda/runtime.hpp"
 #include "backend/cuda/scaled_launch.hpp"
 #include "backend/cuda/task_launch.hpp"
+#include "backend/cuda/tuning.hpp"
+#include "backend/cuda/weight_image.hpp"
+#include "layout/packing.hpp"
 
 namespace nybble::cuda {
 namespace {
@@ -32,7 +35,7 @@ bool is_on_device(const void* pointer) {
   return attributes.type == cudaMemoryTypeDevice;
 }
 
-class CudaBackend final : public Backend {
+class CudaBackend final : public Backend, public TensorPacker, public Tuner {
  public:
   explicit CudaBackend(int index) : gpu_(index) {}
 
@@ -44,12 +47,7 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t size) const override {
-    const CurrentDevice current(gpu_.index());
-    void* memory = nullptr;
-    check(cudaMalloc(&memory, size),
-          concat("allocating ", size, " bytes on the ", gpu_.model()).c_str());
-    return {memory,
-            [index = gpu_.index()](void* block) { release_on(index, [&] { cudaFree(block); }); }};
+    return gpu_.allocate(size);
   }
 
   [[nodiscard]] std::shared_ptr<void> borrow(std::size_t size,
@@ -74,18 +72,26 @@ class CudaBackend final : public Backend {
 
   void pack(const QuantizedMatrix& matrix, std::span<std::byte> memory,
             const Context& context) const override {
-    const TraceRange range("nybble::pack");
-    const Buffer image(Device{}, memory.size());
-    write_image(matrix, {static_cast<std::byte*>(image.data()), image.size()}, context);
-    copy(memory.data(), image.data(), image.size(), context);
+    pack_any(matrix, memory, context);
+  }
+
+  [[nodiscard]] const TensorPacker* tensor_packer() const override { return this; }
+  [[nodiscard]] bool holds(const void* memory) const override {
+    const CurrentDevice current(gpu_.index());
+    return gpu_.holds(memory);
+  }
+  void pack(const FieldMatrix& matrix, std::span<std::byte> memory,
+            const Context& context) const override {
+    pack_any(matrix, memory, context);
   }
 
   [[nodiscard]] QuantizedMatrix unpack(const PackedMatrix& matrix,
                                        const Context& context) const override {
     const Buffer image(Device{}, matrix.size());
     copy(image.data(), matrix.data(), image.size(), context);
-    return read_image(matrix.spec(), {static_cast<std::byte*>(image.data()), image.size()},
-                      context);
+    const Format& format = matrix.spec().format;
+    return unpack_matrix(matrix.spec(), TileOrder(FragmentMap{format.code, format.bits}),
+                         {static_cast<std::byte*>(image.data()), image.size()}, context);
   }
 
   [[nodiscard]] std::string kernel_name(const Problem& problem,
@@ -146,7 +152,25 @@ class CudaBackend final : public Backend {
     launch_global_scale(gpu_, gpu_.queue(context), matrix, format, to);
   }
 
+  [[nodiscard]] const Tuner* tuner() const override { return this; }
+  [[nodiscard]] std::filesystem::path cache() const override { return gpu_.tuning_cache().path(); }
+  [[nodiscard]] std::vector<TuningResult> tune(const TuningRequest& request) const override {
+    std::vector<TuningResult> results = cuda::tune(gpu_, request);
+    for (TuningResult& result : results) {
+      result.untuned.name = name_of(result.untuned.name);
+      result.winner.name = name_of(result.winner.name);
+    }
+    return results;
+  }
+
  private:
+  template <class Matrix>
+  void pack_any(const Matrix& matrix, std::span<std::byte> memory, const Context& context) const {
+    const TraceRange range("nybble::pack");
+    const CurrentDevice current(gpu_.index());
+    pack_image(gpu_, matrix, memory, context);
+  }
+
   [[nodiscard]] std::string path() const { return concat("sm_", gpu_.capabilities().architecture); }
   [[nodiscard]] Plan plan_for(const ExpertProblem& problem, const Options& options) const {
     return remembered_choice(gpu_.capabilities(), expert_job(problem, options));

@@ -1,9 +1,13 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <ostream>
+#include <string_view>
+#include <tuple>
 
 #include "backend/cuda/cost_model.hpp"
 #include "backend/cuda/plan.hpp"
+#include "backend/cuda/winners.hpp"
 
 namespace nybble::cuda {
 namespace {
@@ -38,7 +42,42 @@ int invariant_cut(const Capabilities& gpu, const Job& job) {
   return static_cast<int>(std::ranges::min_element(worst_loss) - worst_loss.begin());
 }
 
+/// A plan's name, without allocating.
+class PlanName : std::streambuf {
+ public:
+  explicit PlanName(const Plan& plan) {
+    setp(text_.data(), text_.data() + text_.size());
+    std::ostream out(this);
+    out << plan;
+  }
+  [[nodiscard]] std::string_view view() const { return {pbase(), pptr()}; }
+
+ private:
+  std::array<char, 96> text_{};
+};
+
+/// Among those for the job's M or more, the one for the least.
+const Winner* nearest_winner(const Job& job, const Winners& winners) {
+  const Winner* nearest = nullptr;
+  for (const Winner& winner : winners) {
+    if (winner.job.tokens >= job.tokens && differ_only_in_tokens(winner.job, job) &&
+        (nearest == nullptr || winner.job.tokens < nearest->job.tokens))
+      nearest = &winner;
+  }
+  return nearest;
+}
+
 }  // namespace
+
+bool differ_only_in_tokens(const Job& a, const Job& b) {
+  const auto traits = [](const Job& job) {
+    const Format& format = job.b.format;
+    return std::tuple(job.b.rows, job.b.stored_cols(), format.code, format.bits, format.group,
+                      format.scale == Scale::f16 ? Scale::bf16 : format.scale, format.offset,
+                      job.type, job.precision, job.batch_invariant, job.members);
+  };
+  return traits(a) == traits(b);
+}
 
 Plan choose(const Capabilities& gpu, const Job& job) {
   const int cut = job.batch_invariant ? invariant_cut(gpu, job) : 0;
@@ -55,9 +94,26 @@ Plan choose(const Capabilities& gpu, const Job& job) {
   return best;
 }
 
-Plan remembered_choice(const Capabilities& gpu, const Job& job) {
+Plan choose(const Capabilities& gpu, const Job& job, const Winners& winners) {
+  Plan best = choose(gpu, job);
+  const Winner* winner = nearest_winner(job, winners);
+  const auto covers_winners_rows = [&](const Plan& plan) {
+    return std::int64_t{plan.tiling.token_tiles} * plan.tiling.tokens >= winner->job.tokens;
+  };
+  if (winner == nullptr || !covers_winners_rows(best)) return best;
+  const auto consider = [&](const Plan& plan) {
+    if (plan.tiling.row_tiles.pieces() == winner->row_tiles && covers_winners_rows(plan) &&
+        PlanName(plan).view() == winner->plan)
+      best = plan;
+  };
+  for_each_candidate(gpu, job, std::cref(consider));
+  return best;
+}
+
+Plan remembered_choice(const Capabilities& gpu, const Job& job, const Winners* winners) {
   struct Entry {
     const Capabilities* gpu = nullptr;
+    const Winners* winners = nullptr;
     Job job;
     Plan plan;
   };
@@ -70,10 +126,10 @@ Plan remembered_choice(const Capabilities& gpu, const Job& job) {
       buckets[static_cast<std::size_t>(job.tokens + (3 * job.b.rows) + (5 * job.b.cols)) %
               buckets.size()];
   for (const Entry& entry : bucket.entries) {
-    if (entry.gpu == &gpu && entry.job == job) return entry.plan;
+    if (entry.gpu == &gpu && entry.winners == winners && entry.job == job) return entry.plan;
   }
   Entry& entry = bucket.entries[bucket.oldest++ % bucket.entries.size()];
-  entry = {&gpu, job, choose(gpu, job)};
+  entry = {&gpu, winners, job, winners != nullptr ? choose(gpu, job, *winners) : choose(gpu, job)};
   return entry.plan;
 }
 

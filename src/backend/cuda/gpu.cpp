@@ -89,6 +89,27 @@ Gpu::Gpu(int index) : index_(index) {
   if (capabilities_.loop == Loop::tma) count_clusters();
   capabilities_.has_scaled_loop = capabilities_.architecture / 10 == 12 && load_scaled_loop();
   if (properties.memoryPoolsSupported != 0) scratch_pool_ = create_scratch_pool(index);
+  tuning_cache_ = std::make_unique<TuningCache>(tuning_cache_path(model_, capabilities_));
+}
+
+bool Gpu::holds(const void* memory) const {
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, memory), "locating memory");
+  if (attributes.type != cudaMemoryTypeDevice) return attributes.type == cudaMemoryTypeManaged;
+  require(attributes.device == index_, "a tensor is on cuda:", attributes.device,
+          "; expected it on cuda:", index_, " or on the host");
+  return true;
+}
+
+std::shared_ptr<void> Gpu::scratch(std::size_t size, const Context& context) const {
+  return scratch_pool_ != nullptr ? borrow(size, context) : allocate(size);
+}
+
+std::shared_ptr<void> Gpu::allocate(std::size_t size) const {
+  const CurrentDevice current(index_);
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, size), concat("allocating ", size, " bytes on the ", model_).c_str());
+  return {memory, [index = index_](void* block) { release_on(index, [&] { cudaFree(block); }); }};
 }
 
 std::shared_ptr<void> Gpu::borrow(std::size_t size, const Context& context) const {

@@ -9,6 +9,8 @@
 
 #include "backend/cuda/plan.hpp"
 #include "backend/cuda/queue.hpp"
+#include "backend/cuda/tuning_cache.hpp"
+#include "backend/cuda/uploader.hpp"
 #include "nybble/matmul.hpp"
 
 namespace nybble::cuda {
@@ -28,15 +30,22 @@ class Gpu {
   [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] const std::string& model() const { return model_; }
   [[nodiscard]] const Capabilities& capabilities() const { return capabilities_; }
+  [[nodiscard]] TuningCache& tuning_cache() const { return *tuning_cache_; }
 
   // These need the device to be current.
   [[nodiscard]] Queue queue(const Context& context) const {
     return {stream_of(context), capabilities_.has_dependent_launch()};
   }
   [[nodiscard]] const void* prepared_kernel(const Plan& plan, DType type) const;
+  /// False for host memory. Throws for another GPU's.
+  [[nodiscard]] bool holds(const void* memory) const;
+  [[nodiscard]] Uploader& uploader() const { return uploader_; }
 
+  [[nodiscard]] std::shared_ptr<void> allocate(std::size_t size) const;
   /// Goes back to a pool in the stream's order.
   [[nodiscard]] std::shared_ptr<void> borrow(std::size_t size, const Context& context) const;
+  /// Borrowed if the GPU has pools. If not, freeing it waits for the GPU.
+  [[nodiscard]] std::shared_ptr<void> scratch(std::size_t size, const Context& context) const;
   [[nodiscard]] Workspace workspace(std::size_t size, const Options& options) const;
 
   // One product.
@@ -52,6 +61,8 @@ class Gpu {
   int index_;
   std::string model_;
   Capabilities capabilities_;
+  std::unique_ptr<TuningCache> tuning_cache_;
+  mutable Uploader uploader_;
   cudaMemPool_t scratch_pool_ = nullptr;  ///< For calls without a workspace.
   /// For each scheme, a bit for each kernel that has been allowed its shared memory.
   mutable std::array<std::atomic<std::uint64_t>, kSchemes.size()> prepared_{};

@@ -92,7 +92,7 @@ Job Gpu::job_of(const Problem& problem, const Options& options) const {
 }
 
 Plan Gpu::plan_for(const Problem& problem, const Options& options) const {
-  return remembered_choice(capabilities_, job_of(problem, options));
+  return remembered_choice(capabilities_, job_of(problem, options), &tuning_cache_->winners());
 }
 
 std::size_t Gpu::workspace_size(const Problem& problem, const Options& options) const {

@@ -263,19 +263,22 @@ ItemShape Plan::item() const {
   return {tiling.stage_tokens, tiling.row_teams * kernel().team_strips() * kStripRows};
 }
 
-std::string Plan::name() const {
-  const auto loop_name = [this] {
-    if (loop == Loop::plain) return "plain";
-    if (loop != Loop::tma) return loop == Loop::mma ? "mma" : "wgmma";
-    if (!kernel().uses_wgmma()) return "tma-mma";
-    return kernel().uses_fp8() ? "tma-fp8" : "tma-wgmma";
+std::ostream& operator<<(std::ostream& out, const Plan& plan) {
+  const auto loop_name = [&] {
+    if (plan.loop == Loop::plain) return "plain";
+    if (plan.loop != Loop::tma) return plan.loop == Loop::mma ? "mma" : "wgmma";
+    if (!plan.kernel().uses_wgmma()) return "tma-mma";
+    return plan.kernel().uses_fp8() ? "tma-fp8" : "tma-wgmma";
   };
-  std::string start = concat(loop_name(), grouped ? "-grouped/" : "/", kSchemes.at(scheme).name);
-  if (loop == Loop::plain) return start;
-  return concat(start, "/m", tiling.tokens, 'n', item().rows, 'k', tiling.k_teams, 's',
-                tiling.splits, 'x', tiling.stages,
-                tiling.sharers > 1 ? concat('c', tiling.sharers) : "");
+  out << loop_name() << (plan.grouped ? "-grouped/" : "/") << kSchemes.at(plan.scheme).name;
+  if (plan.loop == Loop::plain) return out;
+  const Tiling& tiling = plan.tiling;
+  out << "/m" << tiling.tokens << 'n' << plan.item().rows << 'k' << tiling.k_teams << 's'
+      << tiling.splits << 'x' << tiling.stages;
+  return tiling.sharers > 1 ? out << 'c' << tiling.sharers : out;
 }
+
+std::string Plan::name() const { return concat(*this); }
 
 int resident_blocks(const Capabilities& gpu, const Plan& plan) {
   constexpr int kReserved = 1024;  // The driver's shared memory, in each block.

@@ -6,7 +6,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <iosfwd>
 #include <string>
+#include <vector>
 
 #include "backend/cuda/arguments.hpp"
 #include "backend/cuda/schemes.hpp"
@@ -63,6 +65,9 @@ struct Plan {
   [[nodiscard]] std::string name() const;
 };
 
+/// Writes its name.
+std::ostream& operator<<(std::ostream& out, const Plan& plan);
+
 /// How many of a tensor-core plan's blocks a multiprocessor holds at once.
 int resident_blocks(const Capabilities& gpu, const Plan& plan);
 
@@ -84,7 +89,11 @@ Plan plain_plan(const Job& job);
 
 Plan choose(const Capabilities& gpu, const Job& job);
 
-/// Ranking all candidates takes longer than a launch, and a model repeats a few jobs.
-Plan remembered_choice(const Capabilities& gpu, const Job& job);
+struct Winner;
+using Winners = std::vector<Winner>;
+
+/// Ranking all candidates takes longer than a launch, and a model repeats a few jobs. Winners are
+/// known by their address.
+Plan remembered_choice(const Capabilities& gpu, const Job& job, const Winners* winners = nullptr);
 
 }  // namespace nybble::cuda

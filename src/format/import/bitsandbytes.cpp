@@ -93,12 +93,12 @@ PendingMatrix plan_bitsandbytes(std::string_view /*convention*/, const Arguments
   // Every row's blocks begin and end at multiples of this.
   const auto group = static_cast<int>(std::gcd(cols, blocksize));
   source.set_groups(absmax, cols / group, group);
-  source.read_codes = std::bind_front(read_nibbles, weight.bytes(), cols);
+  source.codes = std::bind_front(read_nibbles, weight.bytes(), cols);
   if (group == blocksize && (!nested || nested->run == kNestedRun)) {
     if (nested) source.format.scale = Scale::nested;
-    source.read_scales = rows_of(absmax, rows);
+    source.scales = rows_of(absmax, rows);
   } else {
-    source.read_scales = [=, from = absmax.bytes()](std::int64_t first_row, Grid<std::uint8_t> to) {
+    source.scales = [=, from = absmax.bytes()](std::int64_t first_row, Grid<std::uint8_t> to) {
       for (std::int64_t i = 0; i < to.rows(); ++i) {
         for (std::int64_t g = 0; g < cols / group; ++g) {
           const std::int64_t block = (((first_row + i) * cols) + (g * group)) / blocksize;

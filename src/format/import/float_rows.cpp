@@ -39,17 +39,13 @@ CodeReader one_code_a_byte(const Tensor& codes, int bits) {
   };
 }
 
-RowReader unswizzled(const Tensor& scales, const Source& source) {
+Fields swizzled_tiles(const Tensor& scales, const Source& source) {
   ScaledView view = {.format = source.format, .rows = source.rows, .cols = source.cols};
   view.layout = ScaleLayout::swizzled;
   require(scales.size() == view.scale_count(), "tensor '", scales.name(), "' has ", scales.size(),
           " elements; expected ", view.scale_count(), " in swizzled tiles");
-  return [view, from = scales.bytes()](std::int64_t first_row, Grid<std::uint8_t> to) {
-    for (std::int64_t i = 0; i < to.rows(); ++i) {
-      for (std::int64_t group = 0; group < view.groups(); ++group)
-        to(i, group) = from[view.scale_index(first_row + i, group)];
-    }
-  };
+  return {scales.bytes().data(),  scales.size(), view.rows, view.groups(), 8,
+          Fields::Order::swizzled};
 }
 
 }  // namespace
@@ -76,9 +72,9 @@ PendingMatrix plan_microscaled(std::string_view convention, const Arguments& arg
           " columns; expected cols = ", cols.value_or(0));
   if (!swizzled) scales.expect_shape({source.rows, ceil_div(source.cols, format.group)});
   source.set_groups(scales, ceil_div(source.cols, format.group), format.group);
-  source.read_codes =
-      unpacked ? one_code_a_byte(codes, format.bits) : streams_of(codes, source.rows);
-  source.read_scales = swizzled ? unswizzled(scales, source) : rows_of(scales, source.rows);
+  source.codes = rows_of(codes, source.rows, format.bits);
+  if (unpacked) source.codes = one_code_a_byte(codes, format.bits);
+  source.scales = swizzled ? swizzled_tiles(scales, source) : rows_of(scales, source.rows);
   source.global_scale = RowFactors::from(arguments, source.rows);
   return pending(std::move(source));
 }
@@ -89,7 +85,7 @@ PendingMatrix plan_fp8(std::string_view convention, const Arguments& arguments) 
   Source source{
       {codes.type() == ElementType::e5m2 ? Code::e5m2 : Code::e4m3, 8}, codes.rows(), codes.cols()};
   expect_byte_codes(codes, source.format);
-  source.read_codes = streams_of(codes, source.rows);
+  source.codes = rows_of(codes, source.rows);
   if (convention == "fp8") {
     source.set_float_scales(scales, arguments);
     return pending(std::move(source));
@@ -102,7 +98,7 @@ PendingMatrix plan_fp8(std::string_view convention, const Arguments& arguments) 
   const Shape grid = {ceil_div(source.rows, block_rows), ceil_div(source.cols, block_cols)};
   scales.expect_shape(grid);
   source.set_groups(scales, grid[1], block_cols);
-  source.read_scales = rows_of(scales, grid[0], block_rows);
+  source.scales = repeated_rows_of(scales, grid[0], block_rows);
   return pending(std::move(source));
 }
 

@@ -95,12 +95,18 @@ PendingMatrix plan_import(std::string_view convention, const Arguments& argument
   return find_convention(convention).plan(convention, arguments);
 }
 
-QuantizedMatrix from_tensors(std::string_view convention, const NamedTensors& tensors,
-                             const NamedNumbers& numbers, const Context& context) {
-  const std::string lower = to_lower(convention);
-  const std::string_view known = find_convention(lower).arguments;
+bool is_bulk(std::string_view tensor_name) {
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"qweight", "qzeros", "scales", "weight_packed", "weight_scale", "weight_zero_point", "codes",
+       "zero_points", "B"});
+  return std::ranges::count(kNames, tensor_name) != 0;
+}
+
+Arguments checked_arguments(std::string_view convention, const NamedTensors& tensors,
+                            const NamedNumbers& numbers) {
+  const std::string_view known = find_convention(convention).arguments;
   const auto check_name = [&](const std::string& name) {
-    require(concat(' ', known, ',').find(concat(' ', name, ',')) != std::string::npos, lower,
+    require(concat(' ', known, ',').find(concat(' ', name, ',')) != std::string::npos, convention,
             " has no argument '", name, "'; expected ", known);
   };
   Arguments arguments{{}, numbers};
@@ -110,7 +116,13 @@ QuantizedMatrix from_tensors(std::string_view convention, const NamedTensors& te
     require(!numbers.contains(name), "'", name, "' is given both as a tensor and as a number");
     arguments.tensors.try_emplace(name, name, view);
   }
-  const PendingMatrix matrix = plan_import(lower, arguments);
+  return arguments;
+}
+
+QuantizedMatrix from_tensors(std::string_view convention, const NamedTensors& tensors,
+                             const NamedNumbers& numbers, const Context& context) {
+  const std::string lower = to_lower(convention);
+  const PendingMatrix matrix = plan_import(lower, checked_arguments(lower, tensors, numbers));
   return matrix.import({0, matrix.rows, 0, matrix.cols}, context);
 }
 

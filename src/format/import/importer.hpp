@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 
+#include "format/field_matrix.hpp"
 #include "format/import/tensor.hpp"
 #include "nybble/import.hpp"
 #include "nybble/rearrange.hpp"
@@ -35,7 +36,16 @@ struct PendingMatrix {
   std::int64_t cols = 0;
   /// The shard must lie within the weight.
   std::function<QuantizedMatrix(const Shard&, const Context&)> import;
+  /// The whole weight in its tensors, if `Fields` can describe them. Reads little bulk data.
+  std::function<std::optional<FieldMatrix>()> describe = [] { return std::nullopt; };
 };
+
+/// What a user gave for a convention, in lower case, after checking the names.
+Arguments checked_arguments(std::string_view convention, const NamedTensors& tensors,
+                            const NamedNumbers& numbers);
+
+/// True for the tensors that a first half leaves unread, and that may therefore be on a GPU.
+bool is_bulk(std::string_view tensor_name);
 
 /// The first half of the importer that `from_tensors` calls `convention`.
 PendingMatrix plan_import(std::string_view convention, const Arguments& arguments);

@@ -11,41 +11,18 @@
 namespace nybble {
 namespace {
 
-/// Signed bytes as unsigned codes.
-void make_unsigned(Grid<std::uint8_t> bytes, int bits) {
-  const unsigned middle = 1U << (bits - 1);
-  for (std::int64_t i = 0; i < bytes.rows(); ++i) {
-    for (std::uint8_t& code : bytes.row(i)) code += middle;
-  }
+/// Signed bytes as unsigned codes of `bits`.
+Fields made_unsigned(Fields bytes, int bits) {
+  bytes.addend = 1U << (bits - 1);
+  return bytes;
 }
 
 void set_signed_zeros(Source& source, const Tensor& zeros, std::int64_t scale_rows) {
   zeros.expect_type({ElementType::i8});
   zeros.expect_shape({scale_rows, source.groups});
   source.format.offset = Offset::zero_point;
-  source.read_offsets = [read = rows_of(zeros, scale_rows, source.rows / scale_rows),
-                         bits = source.format.bits](std::int64_t first_row, Grid<std::uint8_t> to) {
-    read(first_row, to);
-    make_unsigned(to, bits);
-  };
-}
-
-/// compressed-tensors packs zero points down N, in 32-bit words.
-RowReader zeros_packed_down(const Tensor& zeros, std::int64_t groups, int bits) {
-  return [bytes = zeros.bytes(), groups, bits](std::int64_t first_row, Grid<std::uint8_t> to) {
-    for (std::int64_t i = 0; i < to.rows(); ++i) {
-      const std::int64_t word = (first_row + i) * bits / 32;
-      const std::int64_t shift = (first_row + i) * bits % 32;
-      for (std::int64_t g = 0; g < groups; ++g) {
-        std::uint64_t window = load<std::uint32_t>(bytes.data(), (word * groups) + g);
-        if (shift + bits > 32) {
-          window |= std::uint64_t{load<std::uint32_t>(bytes.data(), ((word + 1) * groups) + g)}
-                    << 32;
-        }
-        to(i, g) = (window >> shift) & ((1U << bits) - 1);
-      }
-    }
-  };
+  source.offsets = made_unsigned(repeated_rows_of(zeros, scale_rows, source.rows / scale_rows),
+                                 source.format.bits);
 }
 
 std::int64_t extent_at(const Tensor& shape, int axis) {
@@ -79,22 +56,16 @@ void set_nbits_zeros(Source& source, const Tensor& zeros, const Tensor& scales) 
   if (zeros.type() == ElementType::u8) {
     expect_shape_or_flat(zeros, {source.rows, ceil_div(source.groups * bits, 8)});
     source.format.offset = Offset::zero_point;
-    source.read_offsets = [from = Grid(zeros.bytes(), source.rows), bits](std::int64_t first_row,
-                                                                          Grid<std::uint8_t> to) {
-      for (std::int64_t i = 0; i < to.rows(); ++i) {
-        for (std::int64_t g = 0; g < to.cols(); ++g)
-          to(i, g) = read_field(from.row(first_row + i), bits, g);
-      }
-    };
+    source.offsets = rows_of(zeros, source.rows, bits);
     return;
   }
   expect_shape_or_flat(zeros, {source.rows, source.groups});
   source.format.offset = Offset::float_zero;
-  source.read_offsets = rows_of(zeros, source.rows);
+  source.offsets = rows_of(zeros, source.rows);
   if (zeros.dtype() != scales.dtype()) {
     source.format.scale = Scale::f32;
-    source.read_scales = widened_rows(scales);
-    source.read_offsets = widened_rows(zeros);
+    source.scales = widened_rows(scales);
+    source.offsets = widened_rows(zeros);
   }
 }
 
@@ -114,7 +85,7 @@ PendingMatrix plan_pack_quantized(std::string_view /*convention*/, const Argumen
          " bits in each word, as older compressed-tensors wrote them; save it with a current one");
   }
   packed.expect_shape({source.rows, words});
-  source.read_codes = streams_of(packed, source.rows);
+  source.codes = rows_of(packed, source.rows, bits);
   if (const auto g_idx = arguments.find("weight_g_idx")) {
     g_idx->expect_shape({source.cols});
     // It is created full of -1, and stays so unless groups are reordered.
@@ -129,7 +100,7 @@ PendingMatrix plan_pack_quantized(std::string_view /*convention*/, const Argumen
     zeros->expect_type({ElementType::i32, ElementType::u32});
     zeros->expect_shape({ceil_div(source.rows * bits, 32), source.groups});
     source.format.offset = Offset::zero_point;
-    source.read_offsets = zeros_packed_down(*zeros, source.groups, bits);
+    source.offsets = columns_of(*zeros, source.groups, bits).transposed();
   }
   return pending(std::move(source));
 }
@@ -138,11 +109,7 @@ PendingMatrix plan_int8(std::string_view /*convention*/, const Arguments& argume
   const Tensor& codes = arguments.tensor("codes");
   codes.expect_type({ElementType::i8});
   Source source{{Code::integer, 8}, codes.rows(), codes.cols()};
-  source.read_codes = [read = streams_of(codes, source.rows)](
-                          std::int64_t first_row, std::int64_t first_byte, Grid<std::uint8_t> to) {
-    read(first_row, first_byte, to);
-    make_unsigned(to, 8);
-  };
+  source.codes = made_unsigned(rows_of(codes, source.rows), 8);
   const std::int64_t scale_rows = source.set_float_scales(arguments.tensor("scales"), arguments);
   if (const auto zeros = arguments.find("zero_points"))
     set_signed_zeros(source, *zeros, scale_rows);
@@ -176,8 +143,8 @@ PendingMatrix plan_matmul_nbits(std::string_view /*convention*/, const Arguments
     source.group_of_col->expect_shape({source.cols});
   }
   source.set_groups(scales, blocks, block_size);
-  source.read_codes = streams_of(codes, source.rows);
-  source.read_scales = rows_of(scales, source.rows);
+  source.codes = rows_of(codes, source.rows, bits);
+  source.scales = rows_of(scales, source.rows);
   if (const auto zeros = arguments.find("zero_points")) set_nbits_zeros(source, *zeros, scales);
   return pending(std::move(source));
 }

@@ -32,15 +32,26 @@ Band band_of(const MutablePlanes& planes, std::int64_t rows, std::int64_t begin,
 /// Where reading begins for a shard: at a whole number of words, whatever the width of the codes.
 std::int64_t first_col_read(const Shard& shard) { return shard.col_begin / 32 * 32; }
 
+void read_terms(const std::variant<Fields, RowReader>& from, std::int64_t first_row,
+                Grid<std::uint8_t> to) {
+  if (const auto* fields = std::get_if<Fields>(&from)) return read_elements(*fields, first_row, to);
+  std::get<RowReader>(from)(first_row, to);
+}
+
 /// Reads the codes of the shard's columns, and the scales and offsets of whole rows.
 void read_band(const Source& source, const Shard& shard, std::int64_t first_row, const Band& band) {
   const int bits = source.format.bits;
-  source.read_codes(first_row, first_col_read(shard) * bits / 8, band.codes);
+  const std::int64_t first_byte = first_col_read(shard) * bits / 8;
+  if (const auto* fields = std::get_if<Fields>(&source.codes)) {
+    read_streams(*fields, first_row, first_byte, band.codes);
+  } else {
+    std::get<CodeReader>(source.codes)(first_row, first_byte, band.codes);
+  }
   for (std::int64_t i = 0; i < band.codes.rows(); ++i) {
     clear_padding(band.codes.row(i), (shard.col_end - first_col_read(shard)) * bits);
   }
-  source.read_scales(first_row, band.scales);
-  if (band.offsets.cols() != 0) source.read_offsets(first_row, band.offsets);
+  read_terms(source.scales, first_row, band.scales);
+  if (band.offsets.cols() != 0) read_terms(source.offsets, first_row, band.offsets);
 }
 
 void read_regrouped(const Source& source, const Shard& shard, const Regrouping& regrouping,
@@ -90,8 +101,14 @@ std::optional<int> infer_group_size(std::int64_t cols, std::int64_t count) {
   return std::nullopt;
 }
 
-/// For a shard whose rows are whole bands.
-QuantizedMatrix assemble_bands(const Source& source, const Shard& shard, const Context& context) {
+/// How a shard of a source becomes canonical.
+struct Arrangement {
+  MatrixSpec spec;
+  std::vector<std::int32_t> permutation{};
+  std::optional<Regrouping> regrouping{};  ///< Absent if columns and groups stay as they are.
+};
+
+Arrangement arrange(const Source& source, const Shard& shard) {
   MatrixSpec spec{source.format, shard.row_end - shard.row_begin, shard.col_end - shard.col_begin,
                   source.global_scale.role};
   spec.format.scale_rows = static_cast<int>(std::gcd(spec.format.scale_rows, shard.row_begin));
@@ -104,27 +121,72 @@ QuantizedMatrix assemble_bands(const Source& source, const Shard& shard, const C
   for (std::int64_t k = 0; regular && k < source.cols; ++k) {
     regular = sources.group[k] == k / spec.group_cols();
   }
-  ColumnOrder order;
-  std::optional<Regrouping> regrouping;
-  if (!regular) {
-    order = order_by_label(sources.group, spec.format);
-    regrouping.emplace(order, sources, spec.format.bits);
-    spec.format.group = order.group;
-    spec.permuted_cols = order.permuted_cols();
-  }
+  if (regular) return {spec};
+  ColumnOrder order = order_by_label(sources.group, spec.format);
+  Regrouping regrouping(order, sources, spec.format.bits);
+  spec.format.group = order.group;
+  spec.permuted_cols = order.permuted_cols();
+  order.columns.resize(spec.permuted_cols);
+  return {spec, std::move(order.columns), std::move(regrouping)};
+}
+
+/// For a shard whose rows are whole bands.
+QuantizedMatrix assemble_bands(const Source& source, const Shard& shard, const Context& context) {
+  const Arrangement arranged = arrange(source, shard);
+  const MatrixSpec& spec = arranged.spec;
   return {spec, [&](const MutablePlanes& planes) {
             if (source.fill_tables) source.fill_tables(planes);
             source.global_scale.fill(planes.row_factors, shard.row_begin);
-            std::copy_n(order.columns.begin(), spec.permuted_cols, planes.permutation.begin());
+            std::ranges::copy(arranged.permutation, planes.permutation.begin());
             parallel_for(context, spec.rows, kBandRows, [&](std::int64_t begin, std::int64_t end) {
               const Band band = band_of(planes, spec.rows, begin, end);
-              if (regrouping) {
-                read_regrouped(source, shard, *regrouping, shard.row_begin + begin, band);
+              if (arranged.regrouping) {
+                read_regrouped(source, shard, *arranged.regrouping, shard.row_begin + begin, band);
               } else {
                 read_band(source, shard, shard.row_begin + begin, band);
               }
             });
           }};
+}
+
+QuantizedMatrix assemble(const Source& source, const Shard& shard, const Context& context) {
+  Shard read = {shard.row_begin / kBandRows * kBandRows,
+                std::min(round_up(shard.row_end, kBandRows), source.rows), shard.col_begin,
+                shard.col_end};
+  // Nested scales are counted over the whole matrix.
+  if (source.format.scale == Scale::nested) read = {0, source.rows, 0, source.cols};
+  return slice(assemble_bands(source, read, context),
+               {shard.row_begin - read.row_begin, shard.row_end - read.row_begin,
+                shard.col_begin - read.col_begin, shard.col_end - read.col_begin},
+               context);
+}
+
+std::optional<FieldMatrix> describe(const Source& source) {
+  const auto* codes = std::get_if<Fields>(&source.codes);
+  const auto* scales = std::get_if<Fields>(&source.scales);
+  const auto* offsets = std::get_if<Fields>(&source.offsets);
+  if (codes == nullptr || scales == nullptr || offsets == nullptr || source.fill_tables)
+    return std::nullopt;
+  // Fields wider than the codes may hold zero points out of range, which the host checks for.
+  if (source.format.offset == Offset::zero_point && offsets->bits > source.format.bits)
+    return std::nullopt;
+
+  struct Tables {
+    Arrangement arranged;
+    std::vector<float> row_factors{};
+  };
+  const auto tables =
+      std::make_shared<Tables>(Tables{arrange(source, {0, source.rows, 0, source.cols})});
+  const Arrangement& arranged = tables->arranged;
+  arranged.spec.validate();
+  if (arranged.spec.row_factor != RowFactor::none) tables->row_factors.resize(source.rows);
+  source.global_scale.fill(tables->row_factors);
+  FieldMatrix matrix{
+      .spec = arranged.spec, .fields = {*codes, *scales, *offsets}, .tables = {}, .owner = tables};
+  matrix.tables.row_factors = tables->row_factors;
+  matrix.tables.permutation = arranged.permutation;
+  if (arranged.regrouping) matrix.source_groups = arranged.regrouping->source_groups();
+  return matrix;
 }
 
 }  // namespace
@@ -158,7 +220,7 @@ void RowFactors::fill(std::span<float> row_factors, std::int64_t first_row) cons
   }
 }
 
-void Source::set_groups(const Tensor& scales, std::int64_t count, std::optional<int> size) {
+void Source::set_groups(const Tensor& tensor, std::int64_t count, std::optional<int> size) {
   MatrixSpec{{}, rows, cols}.validate();
   groups = count;
   if (group_of_col) {
@@ -171,63 +233,52 @@ void Source::set_groups(const Tensor& scales, std::int64_t count, std::optional<
   if (size && *size <= 0) size = static_cast<int>(cols);
   if (!size) size = infer_group_size(cols, count);
   if (!size) {
-    fail(ErrorKind::invalid_argument, "tensor '", scales.name(), "' has ", count,
+    fail(ErrorKind::invalid_argument, "tensor '", tensor.name(), "' has ", count,
          " groups for K = ", cols, ", which does not tell their size; expected 'group_size'");
   }
-  require(ceil_div(cols, *size) == count, "tensor '", scales.name(), "' has ", count,
+  require(ceil_div(cols, *size) == count, "tensor '", tensor.name(), "' has ", count,
           " groups in a row; expected ", ceil_div(cols, *size), " for K = ", cols, " in groups of ",
           *size);
   group_size = *size;
 }
 
-std::int64_t Source::set_float_scales(const Tensor& scales, const Arguments& arguments) {
-  format.scale = scale_of(scales.dtype());
-  const std::int64_t scale_rows = scales.size() == 1 ? 1 : rows;
-  const std::int64_t count = scales.rank() == 2 ? scales.cols() : 1;
-  scales.expect_shape({scale_rows, count});
-  set_groups(scales, count, arguments.find_integer("group_size", -1));
-  read_scales = rows_of(scales, scale_rows, rows / scale_rows);
+std::int64_t Source::set_float_scales(const Tensor& tensor, const Arguments& arguments) {
+  format.scale = scale_of(tensor.dtype());
+  const std::int64_t scale_rows = tensor.size() == 1 ? 1 : rows;
+  const std::int64_t count = tensor.rank() == 2 ? tensor.cols() : 1;
+  tensor.expect_shape({scale_rows, count});
+  set_groups(tensor, count, arguments.find_integer("group_size", -1));
+  scales = repeated_rows_of(tensor, scale_rows, rows / scale_rows);
   return scale_rows;
 }
 
-QuantizedMatrix assemble(const Source& source, const Shard& shard, const Context& context) {
-  Shard read = {shard.row_begin / kBandRows * kBandRows,
-                std::min(round_up(shard.row_end, kBandRows), source.rows), shard.col_begin,
-                shard.col_end};
-  // Nested scales are counted over the whole matrix.
-  if (source.format.scale == Scale::nested) read = {0, source.rows, 0, source.cols};
-  return slice(assemble_bands(source, read, context),
-               {shard.row_begin - read.row_begin, shard.row_end - read.row_begin,
-                shard.col_begin - read.col_begin, shard.col_end - read.col_begin},
-               context);
-}
-
 PendingMatrix pending(Source source) {
-  MatrixSpec{{}, source.rows, source.cols}.validate();
-  return {source.rows, source.cols,
-          [source = std::move(source)](const Shard& shard, const Context& context) {
-            return assemble(source, shard, context);
-          }};
+  const std::int64_t rows = source.rows;
+  const std::int64_t cols = source.cols;
+  return pending(rows, cols, [source = std::move(source)] { return source; });
 }
 
-RowReader rows_of(const Tensor& tensor, std::int64_t row_count, std::int64_t repeat) {
-  return [from = Grid(tensor.bytes(), row_count), repeat](std::int64_t first_row,
-                                                          Grid<std::uint8_t> to) {
-    for (std::int64_t i = 0; i < to.rows(); ++i) {
-      std::copy_n(from.row((first_row + i) / repeat).begin(), std::min(from.cols(), to.cols()),
-                  to.row(i).begin());
-    }
-  };
+PendingMatrix pending(std::int64_t rows, std::int64_t cols, const std::function<Source()>& source) {
+  MatrixSpec{{}, rows, cols}.validate();
+  return {rows, cols,
+          [source](const Shard& shard, const Context& context) {
+            return assemble(source(), shard, context);
+          },
+          [source] { return describe(source()); }};
 }
 
-CodeReader streams_of(const Tensor& tensor, std::int64_t row_count) {
-  return [from = Grid(tensor.bytes(), row_count)](std::int64_t first_row, std::int64_t first_byte,
-                                                  Grid<std::uint8_t> to) {
-    for (std::int64_t i = 0; i < to.rows(); ++i) {
-      std::copy_n(&from(first_row + i, first_byte), std::min(from.cols() - first_byte, to.cols()),
-                  to.row(i).begin());
-    }
-  };
+Fields rows_of(const Tensor& tensor, std::int64_t count, int bits) {
+  return Fields::rows_of(tensor.bytes(), count, bits != 0 ? bits : 8 * size_of(tensor.type()));
+}
+
+Fields columns_of(const Tensor& tensor, std::int64_t count, int bits) {
+  return rows_of(tensor, count, bits).interleaved(size_of(tensor.type()));
+}
+
+Fields repeated_rows_of(const Tensor& tensor, std::int64_t count, std::int64_t repeat) {
+  Fields fields = rows_of(tensor, count);
+  fields.row_repeat = static_cast<int>(repeat);
+  return fields;
 }
 
 int checked_bits(int bits) {

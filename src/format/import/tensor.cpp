@@ -68,9 +68,28 @@ std::int64_t element_count(std::string_view tensor_name, const Shape& shape) {
   return std::ranges::count(shape, 0) == 0 ? count : 0;
 }
 
-Tensor::Tensor(std::string name, TensorView view)
-    : name_(std::move(name)), view_(std::move(view)), size_(element_count(name_, view_.shape)) {
+Tensor::Tensor(std::string name, TensorView view, Device device, const Context& context)
+    : name_(std::move(name)),
+      view_(std::move(view)),
+      size_(element_count(name_, view_.shape)),
+      device_(device),
+      context_(context) {
   require(view_.data != nullptr || size_ == 0, "the data of tensor '", name_, "' is null");
+}
+
+Tensor Tensor::on_host() const {
+  if (device_ == Device{}) return *this;
+  const Buffer memory(Device{}, bytes().size());
+  copy(device_, memory.data(), view_.data, memory.size(), context_);
+  Tensor fetched(name_, {memory.data(), type(), shape()});
+  fetched.owned_ = memory;
+  return fetched;
+}
+
+Tensor Tensor::part(const void* data, Shape shape) const {
+  Tensor tensor(name_, {data, type(), std::move(shape)}, device_, context_);
+  tensor.owned_ = owned_;
+  return tensor;
 }
 
 std::span<const std::uint8_t> Tensor::bytes() const {
@@ -92,7 +111,7 @@ const Shape& Tensor::matrix_shape() const {
 }
 
 double Tensor::at(std::int64_t index) const {
-  assert(index >= 0 && index < size_);
+  assert(index >= 0 && index < size_ && device_ == Device{});
   const void* data = view_.data;
   switch (type()) {
     case ElementType::f64: return load<double>(data, index);
@@ -119,12 +138,12 @@ bool Tensor::holds_only(double value) const {
 Tensor Tensor::operator[](std::int64_t index) const {
   assert(rank() >= 1 && index >= 0 && index < shape().front());
   const auto entry = bytes().subspan(index * (bytes().size() / shape().front()));
-  return {name_, {entry.data(), type(), {shape().begin() + 1, shape().end()}}};
+  return part(entry.data(), {shape().begin() + 1, shape().end()});
 }
 
 Tensor Tensor::reshaped(Shape shape) const {
   assert(element_count(name_, shape) == size_);
-  return {name_, {view_.data, type(), std::move(shape)}};
+  return part(view_.data, std::move(shape));
 }
 
 bool Tensor::has_shape(const Shape& shape) const {

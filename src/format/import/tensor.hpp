@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "nybble/device.hpp"
 #include "nybble/tensor.hpp"
 #include "nybble/view.hpp"
 
@@ -28,7 +29,11 @@ constexpr bool is_integer(ElementType type) {
 /// A view whose size has been checked, with the name that errors give it.
 class Tensor {
  public:
-  Tensor(std::string name, TensorView view);
+  /// If it is on a GPU, its values are ready in the order of the context's stream.
+  Tensor(std::string name, TensorView view, Device device = {}, const Context& context = {});
+
+  /// Itself, or a copy that it owns. Nothing else reads the values of a tensor on a GPU.
+  [[nodiscard]] Tensor on_host() const;
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const TensorView& view() const { return view_; }
@@ -57,10 +62,14 @@ class Tensor {
 
  private:
   [[nodiscard]] const Shape& matrix_shape() const;
+  [[nodiscard]] Tensor part(const void* data, Shape shape) const;
 
   std::string name_;
   TensorView view_;
   std::int64_t size_;
+  Device device_;
+  Context context_;
+  Buffer owned_;
 };
 
 }  // namespace nybble

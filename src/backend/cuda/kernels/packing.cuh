@@ -1,6 +1,6 @@
 #pragma once
 
-// Packs block-scaled codes and scales on the device, as `write_image` does on the host. A warp
+// Packs block-scaled codes and scales on the device, as `pack` does but by whole words. A warp
 // takes the two rows that share lanes, and each of its lanes four steps of them at a time.
 
 #include <limits>

@@ -1,22 +1,18 @@
-#include "backend/cuda/host_image.hpp"
+#include "cuda/host_image.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <vector>
 
+#include "backend/cuda/weight_image.hpp"
 #include "format/element.hpp"
 #include "format/group_terms.hpp"
 #include "layout/packing.hpp"
 #include "support/grid.hpp"
-#include "support/parallel.hpp"
 
 namespace nybble::cuda {
 namespace {
-
-TileOrder order_of(const Format& format) {
-  return TileOrder(FragmentMap{format.code, format.bits});
-}
 
 /// The least power of two that no entry of the code table exceeds; 1 without a table.
 double table_bound(std::span<const float> table) {
@@ -98,10 +94,11 @@ class RangeFinder {
 
 }  // namespace
 
-void write_image(const QuantizedMatrix& matrix, std::span<std::byte> image,
-                 const Context& context) {
+std::vector<std::byte> host_image(const QuantizedMatrix& matrix) {
   const ImageLayout layout(matrix.spec());
-  pack_matrix(matrix, order_of(matrix.format()), image.first(layout.packed.size), context);
+  std::vector<std::byte> image(layout.size);
+  const TileOrder order(FragmentMap{matrix.format().code, matrix.format().bits});
+  pack_matrix(matrix, order, std::span(image).first(layout.packed.size), {});
 
   const auto table = matrix.planes().code_table;
   const double bound = table_bound(table);
@@ -109,15 +106,9 @@ void write_image(const QuantizedMatrix& matrix, std::span<std::byte> image,
     store(&image[layout.unit_table], i, static_cast<float>(table[i] / bound));
   }
   const RangeFinder range_of(matrix, bound);
-  parallel_rows(
-      context, layout.packed.padded_rows(), matrix.spec().groups(), [&](std::int64_t row) {
-        store(&image[layout.row_ranges], row, row < matrix.rows() ? range_of(row) : RowRange{});
-      });
-}
-
-QuantizedMatrix read_image(const MatrixSpec& spec, std::span<const std::byte> image,
-                           const Context& context) {
-  return unpack_matrix(spec, order_of(spec.format), image, context);
+  for (std::int64_t row = 0; row < matrix.rows(); ++row)
+    store(&image[layout.row_ranges], row, range_of(row));
+  return image;
 }
 
 }  // namespace nybble::cuda
