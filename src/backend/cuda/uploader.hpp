@@ -10,7 +10,7 @@
 namespace nybble::cuda {
 
 /// Copies host memory to a GPU. The driver would take it through pinned memory on one thread, at a
-/// fraction of the bus's speed; this does so on all of the context's.
+/// fraction of the bus's speed; this does so on several.
 class Uploader {
  public:
   /// The GPU must be current. Returns once the bytes have arrived.
