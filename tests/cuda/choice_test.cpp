@@ -137,7 +137,8 @@ TEST(Choice, ThePlainKernelServesWhatIsLeft) {
   EXPECT_EQ(choose(reduced, job).name(), "plain/int4");
   EXPECT_EQ(choose(kT4, job).name(), "plain/int4");
   EXPECT_EQ(choose(kH100, {{job.b.format, 11, 9}, DType::bf16, 8}).name(), "plain/int4");
-  EXPECT_EQ(choose(kH100, {job.b, DType::f32, 8}).name(), "plain/int4");
+  EXPECT_EQ(choose(kH100, {{Format::parse("nf4"), 4096, 4096}, DType::f32, 8}).name(),
+            "plain/table");
 }
 
 TEST(Choice, BatchInvarianceCutsKAlikeAtEveryM) {

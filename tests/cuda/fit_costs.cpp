@@ -129,10 +129,16 @@ int main(int argc, char** argv) try {
   auto [misfit, soft_regret, regret] = judge(gpu, sweep, costs);
   std::cout.precision(3);
   for (std::size_t i = 0; i < sweep.size(); ++i) {
-    const auto& job = sweep[i].job;
+    const auto& [job, times] = sweep[i];
+    const auto estimate = [&](const auto& timed) {
+      return estimate_time(gpu, sweep[i].job, timed.first, costs);
+    };
     if (regret[i] > 0.05)
       std::cout << job.b.format.name() << ' ' << job.b.rows << 'x' << job.b.cols
-                << " M=" << job.tokens << ": +" << 100 * regret[i] << "%\n";
+                << " M=" << job.tokens << ": +" << 100 * regret[i] << "% with "
+                << std::ranges::min(times, {}, estimate).first << ", against "
+                << std::ranges::min(times, {}, [](const auto& timed) { return timed.second; }).first
+                << '\n';
   }
   std::cout << sweep.size() << " jobs; estimates are off by " << 100 * misfit
             << "%, and choices by "

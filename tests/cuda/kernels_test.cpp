@@ -72,10 +72,37 @@ void expect_grouped_candidates_right(const Case& test, int typical, std::size_t 
 }
 
 TEST(Plans, EveryShapeOfTeamsIsRight) {
-  for (const std::int64_t m : {3, 29, 131}) {
+  for (const std::int64_t m : {3, 29, 100, 131, 330}) {
     expect_candidates_right({.m = m, .n = 298, .k = 1160, .a = DType::bf16, .bias = DType::f32},
                             60);
   }
+}
+
+TEST(Plans, EveryShapeOfTeamsIsRightWithANormOrInF32) {
+  for (const std::int64_t m : {1, 3, 4}) {
+    expect_candidates_right({.m = m, .n = 298, .k = 1160, .a = DType::f16, .norm = DType::f16}, 20);
+  }
+  for (const std::int64_t m : {3, 19})
+    expect_candidates_right({.m = m, .n = 298, .k = 1160, .a = DType::f32}, 20);
+}
+
+TEST(Decoding, F32ActivationsKeepEveryBit) {
+  // Row i of B picks column i of A, whose sizes lie far apart.
+  constexpr std::int64_t kWidth = 256;
+  const Case test{.family = {"int8-f32"}, .m = 2, .n = kWidth, .k = kWidth, .a = DType::f32};
+  Product product(
+      test, QuantizedMatrix(test.family.spec(kWidth, kWidth), [](const MutablePlanes& planes) {
+        std::ranges::fill(planes.codes, 128);
+        for (std::int64_t i = 0; i < kWidth; ++i) {
+          planes.codes[i * (kWidth + 1)] = 129;
+          store(planes.scales.data(), i, 1.0F);
+        }
+      }));
+  std::vector<float> values = test::gaussian(2 * kWidth, 3);
+  for (int i = 0; i < 2 * kWidth; ++i) values[i] = std::ldexp(values[i], (i % 150) - 50);
+  product.a().write(values);
+  product.run();
+  EXPECT_EQ(product.d().values(), values);
 }
 
 TEST(Plans, EveryFamilyIsRightWithKCutInManyWays) {
@@ -170,6 +197,8 @@ TEST(Plans, TheTunedLoopOfThisPathRuns) {
         kernel_name(product.problem()),
         testing::StartsWith("cuda/" + path + (path == "sm_90" ? hopper : "/mma/") + "int4_g128/"));
   }
+  EXPECT_THAT(kernel_name(Product({.m = 1, .n = 4096, .k = 1024, .a = DType::f32}).problem()),
+              testing::HasSubstr(path == "sm_90" ? "/tma-f32/" : "/mma-f32/"));
 }
 
 TEST(Decoding, AWeightThatIsNotFiniteSpoilsItsColumnAlone) {
@@ -360,6 +389,7 @@ TEST_F(Streams, EachHalfOfAnMlpIsOneLaunch) {
     gate_up.beta = 0;
     gate_up.activation = Activation::silu;
     gate_up.gated = true;
+    if (m == 1) gate_up.norm = DType::bf16;  // More rows are normalized by a kernel of its own.
     for (const Case& test : {gate_up, down}) {
       Product product(test);
       const Options options{.context = context()};

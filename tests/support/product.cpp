@@ -59,7 +59,9 @@ bool is_due(const std::string& kernel, Device device, const Case& test) {
   const bool f32_bound =
       test.scaled_a ? test.precision == Precision::exact && (test.d == DType::f32 || test.scaled_d)
                     : test.a == DType::f32;
-  const bool needs_f32_weights = f32_bound || (test.n < 256 && test.k < 32);
+  const bool has_f32_loop = !Format::parse(test.family.format).has_code_table() &&
+                            kernel.find("-grouped") == std::string::npos;
+  const bool needs_f32_weights = (f32_bound && !has_f32_loop) || (test.n < 256 && test.k < 32);
   const bool tuned = cpu ? path != "generic" : tuned_gpu && path != "sm_75" && !needs_f32_weights;
   const std::string prefix = (cpu ? "cpu/" : "cuda/") + path + '/';
   return kernel.starts_with(prefix) && !(tuned && kernel.starts_with(prefix + "plain"));

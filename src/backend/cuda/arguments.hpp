@@ -119,10 +119,18 @@ class Partition {
   int longer_;
 };
 
+/// Where a block of the tma loop holds an A that it has normalized itself.
+struct Normalized {
+  int at = 0;  ///< From the start of the ring. The warps' sums of squares take a line before.
+  int stage_bytes = 0;  ///< 0 if the ring carries A.
+  Divisor stage_of{};   ///< Of a piece of 16 bytes.
+};
+
 /// How the work is cut up. A block of threads is `row_teams` x `k_teams` teams. A team is a warp
 /// where it uses mma.sync, and a warpgroup where it uses wgmma; `KernelShape` gives its rows.
 struct Tiling {
-  int tokens = 0;  ///< The kernel's. A tile of D has `stage_tokens`, which may be fewer.
+  int tokens = 0;    ///< The kernel's. A tile of D has `stage_tokens`, which may be fewer.
+  bool f32 = false;  ///< As in `KernelShape`.
   int row_teams = 1;
   int k_teams = 1;
   int splits = 1;       ///< Blocks that share one tile's K.
@@ -148,7 +156,9 @@ struct Tiling {
   // The tma loop's, from the start of the ring.
   int sums_at = 0;
   int barriers_at = 0;
+  Normalized normalized{};
 
+  [[nodiscard]] constexpr bool normalizes() const { return normalized.stage_bytes != 0; }
   [[nodiscard]] constexpr int cluster_size() const { return splits * sharers; }
 };
 
@@ -167,6 +177,7 @@ struct Arguments {
   Activations a;
   Output out;
   Tiling tiling;
+  RmsNorm norm;    ///< Where the tiling `normalizes`.
   void* partials;  ///< Where the mma loop splits K.
 };
 
@@ -189,6 +200,7 @@ struct Staging {
   const std::int32_t* permutation;  ///< May be null.
   int stored_cols;
   MutableMatrixView to;
+  int parts;  ///< Each tile of A becomes so many, which add up to it.
 };
 
 /// For the kernel that rounds 16-bit activations, in rows of whole steps, to fp8.
@@ -206,7 +218,7 @@ inline constexpr int kPlainWarps = 8;
 inline constexpr int kElementwiseThreads = 256;
 inline constexpr int kMaxMmaStages = 6;
 inline constexpr int kMaxTmaStages = 8;
-inline constexpr int kMmaTokenBytes = (kTile.cols * 2) + 16;  ///< Padded against bank conflicts.
+inline constexpr int kF32Parts = 3;     ///< So many bf16 add up to any f32.
 inline constexpr int kLineBytes = 128;  ///< Of activations in the tma loop: what one swizzle spans.
 inline constexpr int kHeightStep = 16;
 inline constexpr int kPairTableBytes = 256 * kLanes * 4;
@@ -218,6 +230,7 @@ struct KernelShape {
   Loop loop;
   int tokens;
   bool grouped = false;  ///< Then addresses are no constants, and take registers.
+  bool f32 = false;      ///< A is f32, as `kF32Parts` tiles of bf16 for each of B's.
 
   /// A wgmma takes as long to issue for 8 tokens as for 32, and more than twice an mma.sync.
   [[nodiscard]] constexpr bool uses_wgmma() const {
@@ -225,7 +238,13 @@ struct KernelShape {
   }
   [[nodiscard]] constexpr bool uses_fp8() const { return tokens == kFp8Tokens; }
   /// The lines of `kLineBytes` that a token has in a tile.
-  [[nodiscard]] constexpr int token_lines() const { return uses_fp8() ? 1 : 2; }
+  [[nodiscard]] constexpr int token_lines() const { return uses_fp8() ? 1 : 2 * parts(); }
+  [[nodiscard]] constexpr int parts() const { return f32 ? kF32Parts : 1; }
+  /// From a token to the next in a stage of the mma loop, padded against bank conflicts.
+  [[nodiscard]] constexpr int token_pitch() const { return (token_lines() * kLineBytes) + 16; }
+  [[nodiscard]] constexpr bool can_normalize() const {
+    return loop == Loop::tma && tokens == 8 && !f32;
+  }
   [[nodiscard]] constexpr int team_warps() const { return uses_wgmma() ? 4 : 1; }
   [[nodiscard]] constexpr int team_panels() const {
     return uses_wgmma() || (tokens == 64 && !grouped) ? 2 : 1;
@@ -260,6 +279,7 @@ struct KernelShape {
   /// The warps that a multiprocessor's registers must suffice for. Low tiles leave room for the
   /// next kernel's blocks.
   [[nodiscard]] constexpr int resident_warps(const Scheme& scheme) const {
+    if (f32) return 20;
     if (loop == Loop::mma && grouped && tokens == 32) return 12;
     if (loop == Loop::mma) return tokens <= 16 ? 20 : 512 / tokens;
     if (loop == Loop::wgmma) return tokens == 128 ? 16 : 20;

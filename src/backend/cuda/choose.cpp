@@ -74,7 +74,7 @@ bool differ_only_in_tokens(const Job& a, const Job& b) {
     const Format& format = job.b.format;
     return std::tuple(job.b.rows, job.b.stored_cols(), format.code, format.bits, format.group,
                       format.scale == Scale::f16 ? Scale::bf16 : format.scale, format.offset,
-                      job.type, job.precision, job.batch_invariant, job.members);
+                      job.type, job.precision, job.batch_invariant, job.members, job.normalizes);
   };
   return traits(a) == traits(b);
 }

@@ -59,12 +59,14 @@ struct Load {
 }  // namespace
 
 const Costs& fitted_costs(Loop loop) {
-  static constexpr Costs kTma = {1.23,   8.72,   1.93,  68.5, 0.82,  0.0244, 2.07, 32.8,  1590,
-                                 0.246,  9.8,    1.71,  19.7, 0.127, 0.808,  3.42, 11,    0.911,
-                                 0.0991, 0.0207, 0.419, 16.5, 14.6,  11.9,   2.8,  0.665, 0.689};
+  static constexpr Costs kTma = {1.06,   12.2,   6.39,   50.4, 0.937, 0.0231, 1.72, 29.7, 1810,
+                                 0.239,  11,     1.7,    26.5, 0.104, 0.893,  3.08, 10.9, 1.18,
+                                 0.0964, 0.0197, 0.302,  8.13, 10.8,  34.2,   2.71, 2.46, 0.513,
+                                 1.99,   0.397,  0.0387, 1.79, 0.411, 1.51,   20};
   static constexpr Costs kMma = {1.21,  121,  6.8,   76.4, 1.09, 0.0271, 1.23,  416,  1190,
                                  0.298, 9.75, 0.899, 19.7, 1.62, 0.151,  1.23,  2.74, 0.0919,
-                                 0.261, 1.1,  0.19,  1.23, 30.6, 15.1,   0.651, 1.2,  0.493};
+                                 0.261, 1.1,  0.19,  1.23, 30.6, 15.1,   0.651, 1.2,  0.493,
+                                 3,     0.6,  0.1,   0.01, 0.2,  1.2,    20};
   return loop == Loop::tma || loop == Loop::wgmma ? kTma : kMma;
 }
 
@@ -79,20 +81,28 @@ double estimate_time(const Capabilities& gpu, const Job& job, const Plan& plan,
 
   // One stage of each of a block's rings.
   const double decoding = decode_instructions(scheme) + (kernel.uses_fp8() ? 64 : 0);
-  const double products = (kernel.uses_wgmma() ? tiling.stage_tokens : tiling.tokens) *
-                          (kernel.uses_fp8() ? costs.fp8 : 1);
-  const double multiplying = kernel.uses_wgmma() ? costs.wgmma : costs.mma * tiling.tokens;
+  const double lowered = kernel.uses_wgmma() ? tiling.tokens - tiling.stage_tokens : 0;
+  const double products =
+      (tiling.tokens - ((1 - costs.lowered) * lowered)) * (kernel.uses_fp8() ? costs.fp8 : 1);
+  const double multiplying =
+      kernel.uses_wgmma() ? costs.wgmma
+                          : (costs.mma * tiling.tokens) + (costs.f32_part * (kernel.parts() - 1));
   const double warp =
       costs.tile + (kernel.warp_strips() * ((costs.decode * decoding) + multiplying));
   const double warps = tiling.row_teams * tiling.k_teams * kernel.team_warps() * load.together;
   const double busiest_scheduler =
       std::ceil(warps / kSchedulers) * load.teams / tiling.row_teams / load.together;
   const double stage_bytes = rings * tiling.stage_bytes;
+  const double supplied =
+      stage_bytes - (tiling.sharers > 1 ? (1 - costs.multicast) * tiling.codes_at : 0);
+  const double waiting = kernel.uses_wgmma() ? costs.lone_team * products : 0;
   const double stage =
-      combined({busiest_scheduler * warp, costs.tensor * strips * products,
-                costs.supply * (stage_bytes - (tiling.codes_at * (1 - 1.0 / tiling.sharers))),
-                (costs.lone_tile + (costs.lone_warp * warp)) / load.together,
-                costs.load_latency / (tiling.stages - 1) / load.together}) /
+      combined(
+          {busiest_scheduler * warp, costs.tensor * strips * products, costs.supply * supplied,
+           (costs.lone_tile +
+            (costs.lone_warp * warp * (tiling.tokens == 128 ? costs.unbuffered : 1)) + waiting) /
+               load.together,
+           costs.load_latency / (tiling.stages - 1) / load.together}) /
       kClocksPerMicrosecond;
 
   const double stages = load.items * tiling.depths.longest();
@@ -106,11 +116,13 @@ double estimate_time(const Capabilities& gpu, const Job& job, const Plan& plan,
       {stages * stage, costs.memory * weights * weight_bytes / kMegabyte,
        costs.lone_stream * stages * strips * kStripRows * kTile.cols * weight_bytes /
            tiling.token_tiles / kMegabyte,
-       decoded * ((costs.multiply_power * products) + (costs.decode_power * decoding / 100))});
+       decoded * ((costs.multiply_power * products) + (costs.decode_power * decoding / 100)) +
+           (costs.supply_power * stages * supplied *
+            std::min(plan.blocks * tiling.splits, gpu.multiprocessors) / 1e9)});
 
   const double start =
       costs.launch + (plan.grouped ? kItemLookup : 0) + (load.starts_early ? 0 : costs.late_start) +
-      (costs.crowding * (load.together - 1)) +
+      (costs.crowding * (load.together - 1)) + (tiling.sharers > 1 ? costs.sharing : 0) +
       ((costs.first_stage + (costs.ring * std::min(tiling.stages, tiling.depths.longest()))) *
        stage_bytes / kMegabyte);
   const double sums = strips * (tiling.tokens / 8.0) * kUnitBytes / kMegabyte;

@@ -37,6 +37,13 @@ struct Costs {
   double crowding;       ///< For each further block that a multiprocessor gets.
   double quantizing;     ///< For each million activations rounded to fp8.
   double fp8;            ///< What a product costs in fp8, as a share of one in 16 bits.
+  double lone_team;      ///< Clocks that a warpgroup waits for its own products, for each token.
+  double multicast;      ///< What supplying a shared byte costs, as a share of another.
+  double sharing;        ///< Microseconds that blocks lose by waiting for each other.
+  double supply_power;   ///< Microseconds for each gigabyte that leaves L2.
+  double lowered;        ///< What a token costs that a tile is lowered by, as a share of another.
+  double unbuffered;     ///< How much more a warp's clocks count if it cannot decode ahead.
+  double f32_part;       ///< A scheduler's clocks for each strip and part of an f32.
 };
 
 const Costs& fitted_costs(Loop loop);

@@ -161,7 +161,8 @@ const void* Gpu::prepared_kernel(const Plan& plan, DType type) const {
   if (plan.loop == Loop::plain) return kernel;
   const int variant =
       (plan.grouped ? 4 : 0) + (plan.loop != Loop::mma ? 2 : 0) + (type == DType::f16 ? 1 : 0);
-  const auto tile = std::ranges::find(kTokenTiles, tokens) - kTokenTiles.begin();
+  const auto tile = plan.tiling.f32 ? std::ssize(kTokenTiles)
+                                    : std::ranges::find(kTokenTiles, tokens) - kTokenTiles.begin();
   const std::uint64_t bit = std::uint64_t{1} << (tile + (8 * variant));
   std::atomic<std::uint64_t>& prepared = prepared_.at(plan.scheme);
   if ((prepared & bit) == 0) {

@@ -15,7 +15,7 @@ namespace {
 
 /// False if the kernel cannot read A where and as it is.
 bool is_usable(MatrixView a, const MatrixSpec& b, const Plan& plan) {
-  if (b.permuted_cols != 0 || !rows_aligned(a, 16)) return false;
+  if (b.permuted_cols != 0 || plan.tiling.f32 || !rows_aligned(a, 16)) return false;
   if (plan.loop == Loop::plain) return a.dtype == DType::f32 && a.cols % kTile.cols == 0;
   return plan.kernel().uses_fp8() ? a.cols % kStepCols == 0 : a.rows == 1 || a.stride >= a.cols;
 }
@@ -27,11 +27,12 @@ struct Scratch {
   std::size_t scales = 0;
   std::size_t partials = 0;
 
-  Scratch(const Route& route, std::int64_t tokens, const PackedLayout& b, bool stages, bool fp8,
-          std::size_t partial_bytes)
+  Scratch(const Route& route, std::int64_t tokens, const PackedLayout& b, bool stages,
+          bool splits_f32, bool fp8, std::size_t partial_bytes)
       : partials(partial_bytes) {
     const std::size_t elements = tokens * b.padded_cols();
     if (stages && !route.prepares) staged = elements * size_of(route.type);
+    if (splits_f32) staged = elements * kF32Parts * size_of(DType::bf16);
     if (!fp8 || route.keeps_codes) return;
     quantized = elements;
     scales = sizeof(float) * round_up(tokens, kFp8Tokens);
@@ -48,7 +49,7 @@ Activations activations_of(MatrixView a) {
 }
 
 /// Queues the kernels that make a task's A what the main loop needs.
-Activations prepare_activations(const Queue& queue, const Task& task, const Route& route,
+Activations prepare_activations(const Queue& queue, const Task& task, const Route& route, int parts,
                                 std::int64_t padded_cols, const Scratch& scratch,
                                 std::byte* workspace) {
   const Source& source = task.loop.a;
@@ -59,10 +60,12 @@ Activations prepare_activations(const Queue& queue, const Task& task, const Rout
   };
   if (route.keeps_codes) return fp8_codes(a.data, task.preparing.factors);
   if (scratch.staged != 0) {
-    const MutableMatrixView to{workspace, route.type, a.rows, padded_cols};
-    queue.launch(staging_entry(),
-                 {ceil_div(to.cols, kElementwiseThreads), ceil_div(a.rows, 4), kElementwiseThreads},
-                 Staging{a, source.permutation, source.stored_cols, to});
+    const MutableMatrixView to{workspace, parts > 1 ? DType::bf16 : route.type, a.rows,
+                               parts * padded_cols};
+    queue.launch(
+        staging_entry(),
+        {ceil_div(padded_cols, kElementwiseThreads), ceil_div(a.rows, 4), kElementwiseThreads},
+        Staging{a, source.permutation, source.stored_cols, to, parts});
     a = to;
   }
   if (scratch.quantized == 0) return activations_of(a);
@@ -71,6 +74,14 @@ Activations prepare_activations(const Queue& queue, const Task& task, const Rout
                               array_at<float>(codes, scratch.quantized)};
   queue.launch(quantizing_entry(), {a.rows, 1, kElementwiseThreads}, quantizing);
   return fp8_codes(codes, quantizing.scales);
+}
+
+/// True if there is a norm, and both A and its weight are whole vectors of one type.
+bool has_plain_norm(const Problem& problem) {
+  const MatrixView& a = problem.a;
+  return problem.norm && !problem.scaled_a && problem.norm->weight.dtype == a.dtype &&
+         is_aligned(problem.norm->weight.data, 16) && rows_aligned(a, 16) && a.cols % 8 == 0 &&
+         (a.rows == 1 || a.stride >= a.cols);
 }
 
 Route route_of(const Capabilities& gpu, const Problem& problem, const Options& options) {
@@ -88,7 +99,9 @@ Job job_on(const Route& route, const Problem& problem, const Options& options) {
 }  // namespace
 
 Job Gpu::job_of(const Problem& problem, const Options& options) const {
-  return job_on(route_of(capabilities_, problem, options), problem, options);
+  Job job = job_on(route_of(capabilities_, problem, options), problem, options);
+  job.normalizes = has_plain_norm(problem) && may_normalize(capabilities_, job);
+  return job;
 }
 
 Plan Gpu::plan_for(const Problem& problem, const Options& options) const {
@@ -103,7 +116,7 @@ std::size_t Gpu::workspace_size(const Problem& problem, const Options& options) 
   const std::size_t scaled_size = scaled ? TaskScratch(*scaled, job.tokens, image).size : 0;
   if (scaled && problem.scaled_b) return scaled_size;  // Also with fewer tokens.
   const bool tuned = runs_on_tensor_cores(capabilities_, job);
-  const Scratch scratch(route, job.tokens, image.packed, true,
+  const Scratch scratch(route, job.tokens, image.packed, true, tuned && job.type == DType::f32,
                         tuned && may_use_fp8(capabilities_, job),
                         tuned ? partials_limit(capabilities_, job.b, job.tokens) : 0);
   return std::max<std::size_t>(scaled_size,
@@ -129,10 +142,11 @@ void Gpu::run(const Plan& plan, const Problem& problem, const Options& options) 
   Route route = route_of(capabilities_, problem, options);
   route.keeps_codes = fp8 && has_fp8_codes(pattern, b);
   if (plan.loop == Loop::plain) route.type = DType::f32;
+  if (tiling.normalizes()) route.prepares = false;
   const bool reduces = plan.loop == Loop::mma && tiling.splits > 1;
   const std::int64_t task_bytes = TaskScratch(route, tokens, image).size;
-  const Scratch scratch(route, tokens, image.packed, !is_usable(problem.a, b, plan), fp8,
-                        reduces ? partial_bytes(b, tokens, tiling.splits) : 0);
+  const Scratch scratch(route, tokens, image.packed, !is_usable(problem.a, b, plan), tiling.f32,
+                        fp8, reduces ? partial_bytes(b, tokens, tiling.splits) : 0);
   const Workspace memory = workspace(task_bytes + scratch.size(), options);
   std::byte* loop_memory = memory.data + task_bytes;
 
@@ -145,10 +159,11 @@ void Gpu::run(const Plan& plan, const Problem& problem, const Options& options) 
   launch_before_loop(*this, queue, route, tasks, extent);
 
   const Arguments args{.b = tasks.only.loop.b,
-                       .a = prepare_activations(queue, tasks.only, route,
+                       .a = prepare_activations(queue, tasks.only, route, plan.kernel().parts(),
                                                 image.packed.padded_cols(), scratch, loop_memory),
                        .out = tasks.only.loop.out,
                        .tiling = tiling,
+                       .norm = tasks.only.preparing.norm,
                        .partials = loop_memory + (scratch.size() - scratch.partials)};
   const void* kernel = prepared_kernel(plan, route.type);
   if (plan.loop == Loop::tma) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 #include <optional>
+#include <utility>
 
 #include "backend/cuda/group_arguments.hpp"
 #include "backend/cuda/route.hpp"
@@ -57,24 +58,29 @@ class Planner {
         const int warps = row_teams * k_teams * kernel_.team_warps();
         if (warps > most_warps || k_teams > layout_.tiles) break;
         if (kernel_.loop == Loop::wgmma && k_teams > 1) break;
+        if (job_.normalizes && warps < job_.tokens) continue;
         // Every scheduler should have a warp, unless the matrix is too small for that.
         if (warps < 4 && row_teams < teams_ && k_teams < layout_.tiles && !job_.batch_invariant)
           continue;
-        for (int splits = 1; splits <= kMaxSplits; splits *= 2) {
-          const Plan plan = start(row_teams, k_teams, splits);
-          if (splits > 1 && !may_split(plan.tiling)) break;
-          if (kernel_.loop == Loop::tma) {
-            for (int sharers = 1; sharers <= most_sharers(plan.tiling); sharers *= 2)
-              tma_plans(plan, sharers);
-          } else {
-            copying_plans(plan);
-          }
-        }
+        plans_with(row_teams, k_teams);
       }
     }
   }
 
  private:
+  void plans_with(int row_teams, int k_teams) const {
+    for (int splits = 1; splits <= kMaxSplits; splits *= 2) {
+      const Plan plan = start(row_teams, k_teams, splits);
+      if (splits > 1 && !may_split(plan.tiling)) break;
+      if (kernel_.loop == Loop::tma) {
+        for (int sharers = 1; sharers <= most_sharers(plan.tiling); sharers *= 2)
+          tma_plans(plan, sharers);
+      } else {
+        copying_plans(plan);
+      }
+    }
+  }
+
   /// A plan with all but its ring and its grid.
   [[nodiscard]] Plan start(int row_teams, int k_teams, int splits) const {
     const bool swizzled = kernel_.loop != Loop::mma;
@@ -82,6 +88,7 @@ class Planner {
     const int panels = row_teams * kernel_.team_panels();
     const int copies = std::max(job_.members, 1);
     Tiling tiling{.tokens = kernel_.tokens,
+                  .f32 = kernel_.f32,
                   .row_teams = row_teams,
                   .k_teams = k_teams,
                   .splits = splits,
@@ -95,7 +102,11 @@ class Planner {
                               : kernel_.height_for(ceil_div(job_.tokens, tiling.token_tiles));
     tiling.codes_at =
         tiling.stage_tokens *
-        (swizzled ? stage_tiles * kernel_.token_lines() * kLineBytes : kMmaTokenBytes);
+        (swizzled ? stage_tiles * kernel_.token_lines() * kLineBytes : kernel_.token_pitch());
+    if (job_.normalizes) {
+      tiling.normalized = {.stage_bytes = std::exchange(tiling.codes_at, 0),
+                           .stage_of = Divisor(k_teams * kTile.cols / 8)};
+    }
     tiling.windows_at =
         tiling.codes_at + (panels * stage_tiles * static_cast<int>(layout_.tile_bytes));
     tiling.window_bytes = window_bytes(layout_, stage_tiles);
@@ -213,7 +224,12 @@ class Planner {
     const auto place_sums = [&](int position) {
       tiling.sums_at = position;
       tiling.barriers_at = std::max(tiling.stages * tiling.stage_bytes, position + sums);
-      plan.shared_bytes = table_bytes() + tiling.barriers_at + kTmaBarrierBytes;
+      int end = tiling.barriers_at + kTmaBarrierBytes;
+      if (tiling.normalizes()) {
+        tiling.normalized.at = round_up(end, kLineBytes) + kLineBytes;
+        end = tiling.normalized.at + (tiling.depths.longest() * tiling.normalized.stage_bytes);
+      }
+      plan.shared_bytes = table_bytes() + end;
       return resident_blocks(gpu_, plan);
     };
     for (const int stages : {2, 3, 4, 5, 6, kMaxTmaStages}) {
@@ -266,6 +282,7 @@ ItemShape Plan::item() const {
 std::ostream& operator<<(std::ostream& out, const Plan& plan) {
   const auto loop_name = [&] {
     if (plan.loop == Loop::plain) return "plain";
+    if (plan.tiling.f32) return plan.loop == Loop::tma ? "tma-f32" : "mma-f32";
     if (plan.loop != Loop::tma) return plan.loop == Loop::mma ? "mma" : "wgmma";
     if (!plan.kernel().uses_wgmma()) return "tma-mma";
     return plan.kernel().uses_fp8() ? "tma-fp8" : "tma-wgmma";
@@ -288,15 +305,25 @@ int resident_blocks(const Capabilities& gpu, const Plan& plan) {
 }
 
 bool runs_on_tensor_cores(const Capabilities& gpu, const Job& job) {
-  return job.type != DType::f32 && !is_tiny(job.b.rows, job.b.cols) &&
+  const bool f32_fits = job.members == 0 && !job.b.format.has_code_table();
+  return (job.type != DType::f32 || f32_fits) && !is_tiny(job.b.rows, job.b.cols) &&
          first_scheme(job.b.format, gpu.schemes).has_value();
+}
+
+bool may_normalize(const Capabilities& gpu, const Job& job) {
+  // Every block reads all of A, and must leave room for the next kernel's. A token needs a warp.
+  constexpr std::int64_t kMostElements = 24 << 10;
+  return gpu.loop == Loop::tma && job.type != DType::f32 && !job.batch_invariant &&
+         job.tokens <= 4 && job.tokens * job.b.cols <= kMostElements &&
+         job.tokens * kTile.cols <= job.b.cols && job.b.permuted_cols == 0 &&
+         runs_on_tensor_cores(gpu, job);
 }
 
 bool may_use_fp8(const Capabilities& gpu, const Job& job) {
   // Sums of fp8 products keep fewer bits than f32, and lose some at every step.
   constexpr std::int64_t kLongestSum = 32768;
-  return gpu.loop == Loop::tma && job.precision == Precision::fast && !job.batch_invariant &&
-         job.b.stored_cols() <= kLongestSum;
+  return gpu.loop == Loop::tma && job.precision == Precision::fast && job.type != DType::f32 &&
+         !job.batch_invariant && job.b.stored_cols() <= kLongestSum;
 }
 
 std::size_t partial_bytes(const MatrixSpec& b, std::int64_t tokens, int splits) {
@@ -314,6 +341,8 @@ void for_each_candidate(const Capabilities& gpu, const Job& job,
   if (!runs_on_tensor_cores(gpu, job)) return;
   const int scheme = first_scheme(job.b.format, gpu.schemes).value();
   const Loop loop = loop_for(gpu, job, kSchemes[scheme].scheme);
+  if (job.type == DType::f32)
+    return Planner(gpu, job, {loop, kTokenTiles[0], false, true}, scheme, visit).run();
   for (const int tokens : kTokenTiles) {
     const KernelShape kernel{loop, tokens, job.members != 0};
     if (!has_kernel(loop, kSchemes[scheme].scheme, tokens, kernel.grouped)) continue;

@@ -40,7 +40,8 @@ struct Job {
   int tokens = 0;
   bool batch_invariant = false;
   Precision precision = Precision::exact;
-  int members = 0;  ///< If not 0, this is a typical one of so many that share a launch.
+  int members = 0;          ///< If not 0, this is a typical one of so many that share a launch.
+  bool normalizes = false;  ///< The main loop is to apply an RMSNorm.
 
   bool operator==(const Job&) const = default;
 };
@@ -59,7 +60,7 @@ struct Plan {
   int shared_bytes = 0;
   bool grouped = false;
 
-  [[nodiscard]] KernelShape kernel() const { return {loop, tiling.tokens, grouped}; }
+  [[nodiscard]] KernelShape kernel() const { return {loop, tiling.tokens, grouped, tiling.f32}; }
   [[nodiscard]] ItemShape item() const;
   /// "mma/int4_g128/m8n32k8s1x3": a tile's tokens and rows, then k teams, splits and stages.
   [[nodiscard]] std::string name() const;
@@ -72,6 +73,9 @@ std::ostream& operator<<(std::ostream& out, const Plan& plan);
 int resident_blocks(const Capabilities& gpu, const Plan& plan);
 
 bool runs_on_tensor_cores(const Capabilities& gpu, const Job& job);
+
+/// True if there are plans for the job that apply an RMSNorm, and they beat a kernel of its own.
+bool may_normalize(const Capabilities& gpu, const Job& job);
 
 bool may_use_fp8(const Capabilities& gpu, const Job& job);
 

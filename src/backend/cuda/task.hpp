@@ -151,8 +151,8 @@ NYBBLE_ANYWHERE bool rows_aligned(const MatrixView& matrix, int bytes) {
 
 NYBBLE_ANYWHERE Output output_of(const MutableMatrixView& d, const Epilogue& epilogue,
                                  const std::int32_t* device_rows, int rows) {
-  const bool d_fits = epilogue.gated ? d.dtype != DType::f32
-                                     : rows_aligned(d, 2 * static_cast<int>(size_of(d.dtype)));
+  const bool d_fits =
+      epilogue.gated ? d.dtype != DType::f32 : rows_aligned(d, 2 * size_of(d.dtype));
   const bool c_fits =
       epilogue.beta == 0 || (epilogue.c.dtype != DType::f32 && rows_aligned(epilogue.c, 4));
   return {d, epilogue, device_rows, rows,

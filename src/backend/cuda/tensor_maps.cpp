@@ -44,7 +44,7 @@ TensorMaps tensor_maps(const Arguments& args, int tile_bytes) {
   const Activations& a = args.a;
   const Weights& b = args.b;
   const Tiling& tiling = args.tiling;
-  const KernelShape kernel{Loop::tma, tiling.tokens};
+  const KernelShape kernel{Loop::tma, tiling.tokens, false, tiling.f32};
   const int panels = tiling.row_teams * kernel.team_panels();
   const auto activations = [&](std::int64_t bytes, std::int64_t lines, int box_tokens,
                                int box_lines) {

@@ -23,8 +23,7 @@ template <int kCount, class Body>
 NYBBLE_DEVICE void unrolled(Body body) {
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
     (body(std::integral_constant<int, kIndex>{}), ...);
-  }
-  (std::make_integer_sequence<int, kCount>{});
+  }(std::make_integer_sequence<int, kCount>{});
 }
 
 template <class To, class From>

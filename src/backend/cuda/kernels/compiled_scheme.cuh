@@ -20,6 +20,9 @@ const void* find_kernel(DType type, int tokens, bool grouped, KernelOf kernel_of
   constexpr KernelShape kShape{kLoop, kTokenTiles[kNumber / 2], kNumber % 2 != 0};
   if constexpr (has_kernel(kLoop, kSchemes[kCompiledScheme].scheme, kShape.tokens,
                            kShape.grouped)) {
+    if constexpr (kNumber == 0 && kSchemes[kCompiledScheme].scheme.code != Code::table) {
+      if (type == DType::f32) return entry_of(kernel_of(Variant<DType::f32, kShape>{}));
+    }
     // Weights reach fp8 by way of f16, whatever A was.
     constexpr DType kOther = kShape.uses_fp8() ? DType::f16 : DType::bf16;
     if (tokens == kShape.tokens && grouped == kShape.grouped) {

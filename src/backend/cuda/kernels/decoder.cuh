@@ -69,9 +69,12 @@ NYBBLE_DEVICE void fill_pair_table(const Weights& b, std::byte* table, int threa
   }
 }
 
-/// Decodes one strip of 16 rows, tile by tile, for a warp.
-template <Scheme kScheme, DType kType, bool kForFp8 = false>
+/// Decodes one strip of 16 rows, tile by tile, for a warp. For f32 activations no weight may be
+/// rounded, so the operands are bare codes in bf16, and `scale_group` does the rest.
+template <Scheme kScheme, DType kActivations, bool kForFp8 = false>
 class StripDecoder {
+  static constexpr bool kBare = kActivations == DType::f32;
+  static constexpr DType kType = kBare ? DType::bf16 : kActivations;
   using Read = Reading<kScheme, kType, kForFp8>;
   using Floats = Pair<kType>;
 
@@ -125,19 +128,34 @@ class StripDecoder {
     return result;
   }
 
+  static constexpr int kGroupSteps = kScheme.scale_steps;
+  static constexpr bool kBiased = kScheme.term_kinds().are_biased();
+
+  /// Adds a group's sums over bare codes to a unit's. `x_sums` are those of the activations alone.
+  NYBBLE_DEVICE void scale_group(const float (&group)[4], const float (&x_sums)[4],
+                                 float* unit) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto of_row = [&](float2 both) { return i < 2 ? both.x : both.y; };
+      unit[i] = fmaf(group[i], of_row(current_.late_scale), unit[i]);
+      if constexpr (kBiased) unit[i] = fmaf(x_sums[i], of_row(current_.late_bias), unit[i]);
+    }
+  }
+
  private:
   static constexpr bool kShared = kScheme.scale_steps < kTileSteps;
   static constexpr int kTermsPerLane = kScheme.scale_steps == 1 ? 2 : 1;
   static constexpr bool kSymmetric = kScheme.offsets == kNoOffset;
-  static constexpr bool kBiased = kScheme.term_kinds().are_biased();
-  /// -Z * S is exact when Z is a power of two, so then one fused multiply-add does it all.
-  static constexpr bool kFolded = Read::kInteger && Read::kBf16 && kSymmetric;
+  /// -Z * S is exact when Z or S is a power of two, so then one fused multiply-add does it all.
+  static constexpr bool kFolded = Read::kInteger && Read::kBf16 && (kSymmetric || kBare);
 
   /// Each holds the even row's value in its lower half, and the odd row's in its upper.
   struct Terms {
     Floats scale;
     Floats zero;
     Floats bias;
+    float2 late_scale;  ///< In place of those two, for bare codes.
+    float2 late_bias;
   };
 
   static NYBBLE_DEVICE Floats as_codes(uint2 zeros) {
@@ -151,7 +169,8 @@ class StripDecoder {
     constexpr float kOdd = power_of_two(Read::weight_exponent() - Read::code_exponent(true));
     const float2 scale = record.scales() * range_.gain;
     // A group of zeros has no say in the gain, and its scale must not turn them into NaN.
-    Terms terms{round_pair_finite<kType>(scale * float2{kEven, kOdd})};
+    Terms terms{round_pair_finite<kType>((kBare ? float2{1, 1} : scale) * float2{kEven, kOdd})};
+    terms.late_scale = scale;
     if constexpr (kKnown.are_biased()) {
       // Rounding S * q and a large B apart would lose their small sum. So subtract the code nearest
       // to a weight of zero, which is exact, and keep only the remainder in B.
@@ -164,9 +183,10 @@ class StripDecoder {
       const float2 pivot = {nearest(zero.x - __fdividef(bias.x, scale.x)),
                             nearest(zero.y - __fdividef(bias.y, scale.y))};
       terms.zero = as_codes({__float_as_uint(pivot.x) & 0xFF, __float_as_uint(pivot.y) & 0xFF});
-      terms.bias = round_pair<kType>(float2{fmaf(scale.x, pivot.x - 0x1p23F - zero.x, bias.x),
-                                            fmaf(scale.y, pivot.y - 0x1p23F - zero.y, bias.y)} *
-                                     (1 / kSumScale));
+      terms.late_bias = float2{fmaf(scale.x, pivot.x - 0x1p23F - zero.x, bias.x),
+                               fmaf(scale.y, pivot.y - 0x1p23F - zero.y, bias.y)} *
+                        (1 / kSumScale);
+      terms.bias = round_pair<kType>(terms.late_bias);
     } else if constexpr (Read::kInteger) {
       terms.zero = as_codes(record.whole_zeros());
     }
@@ -177,13 +197,21 @@ class StripDecoder {
   NYBBLE_DEVICE Terms terms_at() const {
     Terms terms = owned_[kGroup % kTermsPerLane];
     if constexpr (kShared) {
-      const auto share = [](Floats& value) {
-        value = bits_as<Floats>(
-            __shfl_sync(kAllLanes, bits_as<std::uint32_t>(value), kGroup / kTermsPerLane, 4));
+      const auto share = [](auto&... values) {
+        const auto shuffle = [](auto value) {
+          return bits_as<decltype(value)>(
+              __shfl_sync(kAllLanes, bits_as<std::uint32_t>(value), kGroup / kTermsPerLane, 4));
+        };
+        ((values = shuffle(values)), ...);
       };
-      share(terms.scale);
       if constexpr (!kSymmetric) share(terms.zero);
-      if constexpr (kBiased) share(terms.bias);
+      if constexpr (kBare) {
+        share(terms.late_scale.x, terms.late_scale.y);
+        if constexpr (kBiased) share(terms.late_bias.x, terms.late_bias.y);
+      } else {
+        share(terms.scale);
+        if constexpr (kBiased) share(terms.bias);
+      }
     }
     if constexpr (kFolded) terms.bias = __hmul2(__hneg2(terms.zero), terms.scale);
     return terms;

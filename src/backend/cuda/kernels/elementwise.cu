@@ -11,18 +11,25 @@ namespace {
 /// Gathers, converts and pads A. A block's threads take neighbouring columns.
 __global__ __launch_bounds__(kElementwiseThreads) void staging_kernel(
     const __grid_constant__ Staging args) {
-  release_next_kernel();
-  await_previous_kernel();
+  start_before_main_loop();
   const int col = (static_cast<int>(blockIdx.x) * kElementwiseThreads) + thread_index();
-  if (col >= args.to.cols) return;
+  if (col * args.parts >= args.to.cols) return;
   int source = col < args.stored_cols ? col : -1;
   if (args.permutation != nullptr && source >= 0) source = args.permutation[col];
 #pragma unroll 4
   for (std::int64_t token = blockIdx.y; token < args.to.rows; token += gridDim.y) {
-    const float value = source >= 0 ? load_element(args.from.data, args.from.dtype,
-                                                   (token * args.from.stride) + source)
-                                    : 0;
-    store_element(args.to.data, args.to.dtype, (token * args.to.stride) + col, value);
+    float value = source >= 0 ? load_element(args.from.data, args.from.dtype,
+                                             (token * args.from.stride) + source)
+                              : 0;
+    std::int64_t at =
+        (token * args.to.stride) + col + (col / kTile.cols * (args.parts - 1) * kTile.cols);
+    for (int part = 1; part < args.parts; ++part, at += kTile.cols) {
+      // Cut rather than rounded, which could overflow. An infinity waits for the last part.
+      const float head = isfinite(value) ? __uint_as_float(__float_as_uint(value) & 0xFFFF0000) : 0;
+      store_element(args.to.data, args.to.dtype, at, head);
+      value -= head;
+    }
+    store_element(args.to.data, args.to.dtype, at, value);
   }
 }
 
@@ -75,8 +82,7 @@ __global__ __launch_bounds__(kElementwiseThreads) void quantizing_kernel(
     const __grid_constant__ Quantizing args) {
   constexpr float kLargestFp8 = 448;
   __shared__ float maxima[kElementwiseThreads / kLanes];
-  release_next_kernel();
-  await_previous_kernel();
+  start_before_main_loop();
   const std::int64_t token = blockIdx.x;
   const std::byte* row = args.from.data + (token * args.from.pitch);
   const int steps = static_cast<int>(args.from.row_bytes / (2 * kStepCols));

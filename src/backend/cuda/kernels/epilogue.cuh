@@ -147,7 +147,7 @@ class Writer {
   template <int kUnits>
   NYBBLE_DEVICE void write_units(const Target& to, float4 (&units)[kUnits]) const {
     if (out_.whole_pairs) return write_pairs(to, units);
-      // The long way is compiled once: the units pass by it, as registers cannot be indexed.
+    // The long way is compiled once: the units pass by it, as registers cannot be indexed.
 #pragma unroll 1
     for (int i = 0; i < 2 * kUnits; ++i) {
       const float4 unit = units[0];
@@ -279,6 +279,14 @@ NYBBLE_DEVICE void add_up(const float4* first, int parts, float4 (&totals)[kUnit
 NYBBLE_DEVICE float4* split_sums(const Arguments& args, int strip, int octet) {
   const int unit = (octet * args.b.panels * kTileStrips) + strip;
   return static_cast<float4*>(args.partials) + (unit * args.tiling.splits * kLanes);
+}
+
+/// Starts a small kernel that a main loop follows. Let in while an earlier main loop still runs,
+/// the blocks that this kernel displaces would land two to a multiprocessor, and take twice as
+/// long.
+NYBBLE_DEVICE void start_before_main_loop() {
+  await_previous_kernel();
+  release_next_kernel();
 }
 
 /// Reads every cache line of the kernel's arguments. The first read of each takes as long as one

@@ -129,10 +129,13 @@ class Warp {
       }
     }
     if constexpr (kGrouped) {
-      copy_tokens(args_, tile, ring + position, row_team_, tiling_.row_teams,
-                  [](int token, int piece) { return (token * kMmaTokenBytes) + (piece * 16); });
+      copy_tokens(
+          args_, tile, ring + position, row_team_, tiling_.row_teams,
+          [](int token, int piece) { return (token * kShape.token_pitch()) + (piece * 16); });
     } else {
-      fetch_tokens(stage, tile);
+#pragma unroll
+      for (int part = 0; part < kShape.parts(); ++part)
+        fetch_tokens(stage + (part * kTile.cols * 2), (tile * kShape.parts()) + part);
     }
   }
 
@@ -146,7 +149,8 @@ class Warp {
     const std::byte* from = a.data + ((first_token_ + first) * a.pitch) + (bytes > 0 ? at : 0);
 #pragma unroll(kOctets > 2 ? 4 : 1)
     for (int token = first; token < tokens_; token += 2 * tiling_.row_teams) {
-      copy_up_to_16_async(stage + (token * kMmaTokenBytes) + (lane_index() % 16 * 16), from, bytes);
+      copy_up_to_16_async(stage + (token * kShape.token_pitch()) + (lane_index() % 16 * 16), from,
+                          bytes);
       from += 2 * tiling_.row_teams * a.pitch;
     }
   }
@@ -183,7 +187,7 @@ class Warp {
                                  int token = (8 * octet) + (lane_index() % 8);
                                  if constexpr (kShape.trims_stages())
                                    token = min(token, tokens_ - 1);
-                                 return activations + (token * kMmaTokenBytes) +
+                                 return activations + (token * kShape.token_pitch()) +
                                         (step * kStepCols * 2);
                                });
     }
@@ -241,10 +245,11 @@ class Warp {
 };
 
 template <int kIndex, DType kType, int kTokens>
-__global__ __launch_bounds__(
-    KernelShape(Loop::mma, kTokens).resident_warps(kSchemes[kIndex].scheme) * kLanes,
-    1) void mma_kernel(const __grid_constant__ Arguments args) {
-  constexpr KernelShape kShape{Loop::mma, kTokens};
+__global__ __launch_bounds__(KernelShape(Loop::mma, kTokens, false, kType == DType::f32)
+                                     .resident_warps(kSchemes[kIndex].scheme) *
+                                 kLanes,
+                             1) void mma_kernel(const __grid_constant__ Arguments args) {
+  constexpr KernelShape kShape{Loop::mma, kTokens, false, kType == DType::f32};
   NYBBLE_DYNAMIC_SHARED(shared, 16);
   Warp<kSchemes[kIndex].scheme, kType, kShape>(args, args.tiling, shared, warp_index()).run();
 }

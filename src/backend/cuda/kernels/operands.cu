@@ -12,8 +12,7 @@ namespace {
 /// read from the kernel's parameters, which leaves registers for more threads.
 template <bool kTable, auto kPart, class Work>
 NYBBLE_DEVICE void for_each_task(const Tasks& tasks, Work work) {
-  release_next_kernel();
-  await_previous_kernel();
+  start_before_main_loop();
   if constexpr (kTable) {
 #pragma unroll 1
     for (int i = static_cast<int>(blockIdx.y); i < tasks.count; i += static_cast<int>(gridDim.y)) {

@@ -13,6 +13,7 @@
 #include "backend/cuda/kernels/decoder.cuh"
 #include "backend/cuda/kernels/exchange.cuh"
 #include "backend/cuda/kernels/mma_tile.cuh"
+#include "backend/cuda/kernels/normalizing.cuh"
 #include "backend/cuda/kernels/tma_ring.cuh"
 #include "backend/cuda/kernels/wgmma_tile.cuh"
 
@@ -45,11 +46,17 @@ class Consumer {
     Item item(tiling_);
     prefetch_line(args_.b.row_ranges + row_of(item, 0) + (lane_index() % (kStrips * kStripRows)));
     touch(args_);
+    if (normalizes()) Normalizer<kType>(args_, warp_, warps()).prefetch();
     sync_threads(kReadyBarrier, (warps() + 1) * kLanes);
     await_previous_kernel();
     if constexpr (Decoder::kTableBytes != 0) {
       fill_pair_table<kType>(args_.b, pair_table_, warps() * kLanes);
       sync_threads(kConsumerBarrier, warps() * kLanes);
+    }
+    if (normalizes()) {
+      std::byte* to = ring_ + tiling_.normalized.at;
+      Normalizer<kType>(args_, warp_, warps())
+          .run(tiling_.depths[split_index()], to, reinterpret_cast<float*>(to - kLineBytes));
     }
     // Once this passes, the other blocks' barriers are ready.
     if (tiling_.cluster_size() > 1) cluster_await();
@@ -75,6 +82,9 @@ class Consumer {
   [[nodiscard]] NYBBLE_DEVICE int warps() const {
     return tiling_.row_teams * tiling_.k_teams * kShape.team_warps();
   }
+  [[nodiscard]] NYBBLE_DEVICE bool normalizes() const {
+    return kShape.can_normalize() && tiling_.normalizes();
+  }
   /// Some items are a team short.
   [[nodiscard]] NYBBLE_DEVICE bool has_rows(const Item& item) const {
     return strip_ < item.teams().size * kShape.team_strips();
@@ -99,6 +109,7 @@ class Consumer {
         kept(kShape.height_for(min(tiling_.stage_tokens, args_.a.tokens - item.first_token())));
 
     int first = depth.begin * tiling_.k_teams;
+    int normalized = tiling_.normalized.at;
     Barrier held = {};  // wgmmas go on reading a stage after they are queued.
 #pragma unroll 1
     for (int left = kept(busy); left > 0; --left, first += tiling_.k_teams) {
@@ -116,10 +127,11 @@ class Consumer {
             [&] { release(held); });
         held = drained();
       } else {
-        multiply_with_mma<kType>(decoders, window, tiling_.window_bytes, tile, codes, sums,
-                                 [&](int octet, int step) {
-                                   return places_.activations + stage + swizzled(octet, step);
-                                 });
+        const std::uint32_t activations = places_.activations + (normalizes() ? normalized : stage);
+        normalized += tiling_.normalized.stage_bytes;
+        multiply_with_mma<kType>(
+            decoders, window, tiling_.window_bytes, tile, codes, sums,
+            [&](int octet, int step) { return activations + swizzled(octet, step); });
         __syncwarp();
         release(drained());
       }
@@ -194,9 +206,9 @@ class Consumer {
   /// pieces of each line permuted by the line's number.
   [[nodiscard]] NYBBLE_DEVICE int swizzled(int octet, int step) const {
     const int token = min((8 * octet) + (lane_index() % 8), tiling_.stage_tokens - 1);
-    const int line = (((k_team_ * kStripRuns) + (step / kRunSteps)) * tiling_.stage_tokens) + token;
-    const int piece = (step % kRunSteps * 2) + (lane_index() / 8);
-    return (line * kLineBytes) + ((piece ^ (line & 7)) * 16);
+    const int line =
+        (((k_team_ * kShape.token_lines()) + (step / kRunSteps)) * tiling_.stage_tokens) + token;
+    return swizzled_at(line, (step % kRunSteps * 2) + (lane_index() / 8));
   }
 
   NYBBLE_DEVICE void write_directly(const Item& item, const Decoders& decoders, Sums& sums) const {
@@ -239,12 +251,13 @@ class Consumer {
 };
 
 template <int kIndex, DType kType, int kTokens>
-__global__ __launch_bounds__(
-    KernelShape(Loop::tma, kTokens).resident_warps(kSchemes[kIndex].scheme) * kLanes,
-    1) void tma_kernel(const __grid_constant__ Arguments args,
-                       const __grid_constant__ TensorMaps maps) {
+__global__ __launch_bounds__(KernelShape(Loop::tma, kTokens, false, kType == DType::f32)
+                                     .resident_warps(kSchemes[kIndex].scheme) *
+                                 kLanes,
+                             1) void tma_kernel(const __grid_constant__ Arguments args,
+                                                const __grid_constant__ TensorMaps maps) {
   constexpr Scheme kScheme = kSchemes[kIndex].scheme;
-  constexpr KernelShape kShape{Loop::tma, kTokens};
+  constexpr KernelShape kShape{Loop::tma, kTokens, false, kType == DType::f32};
   constexpr bool kTradesRegisters = kShape.producer_warps() > 1;
   NYBBLE_DYNAMIC_SHARED(shared, 1024);
   const Tiling& tiling = args.tiling;

@@ -112,6 +112,7 @@ class Producer {
     const std::uint64_t policy = cache_policy(tiling_.token_tiles == 1);
     const int weight_bytes = tiling_.windows_at - tiling_.codes_at +
                              (tiling_.row_teams * kShape.team_panels() * tiling_.window_bytes);
+    const bool carries_a = !kShape.can_normalize() || !tiling_.normalizes();
     int turn = sharer_index(tiling_);
     await_previous_kernel();
     for (;; item_.advance(tiling_)) {
@@ -123,12 +124,12 @@ class Producer {
         const std::uint32_t stage = ring + (cursor.stage() * tiling_.stage_bytes);
         const Barrier filled = cursor.filled();
         cursor.await_drained();
-        filled.arrive_expecting(weight_bytes + (tokens() * lines() * kLineBytes));
+        filled.arrive_expecting(weight_bytes + (carries_a ? tokens() * lines() * kLineBytes : 0));
         copy_box(stage + tiling_.codes_at, maps_.codes, 0, 2 * first_tile(i), first_panel(), filled,
                  policy);
         copy_box(stage + tiling_.windows_at, maps_.records, window, 0, first_panel(), filled,
                  policy);
-        if (!shares() || (turn++ & (tiling_.sharers - 1)) == 0)
+        if (carries_a && (!shares() || (turn++ & (tiling_.sharers - 1)) == 0))
           copy_activations(stage, first_tile(i) * kShape.token_lines(), filled);
         if (i == release_at) release_next_kernel();
         cursor.advance(tiling_.stages);

@@ -19,7 +19,7 @@ void wgmma_await() {
 }
 
 template <int kCount>
-void pin(float (&/*sums*/)[kCount]) {}
+void pin(float (& /*sums*/)[kCount]) {}
 
 template <DType kType, int kTokens, int kSums>
 void wgmma(float (&sums)[kSums], const Fragment& weights, std::uint64_t activations) {
