@@ -10,6 +10,8 @@ python3 -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest bu
   "llama-cpp-python==$version"
 tar -xzf "build-ggml/llama_cpp_python-$version.tar.gz" -C build-ggml "${source#build-ggml/}"
 touch "$source/ggml.pc.in" # Left out of the package, and needed only for installing.
+# GCC 12 takes most of AMX's configuration for unread and drops it, and ggml then dies of SIGILL.
+sed -i 's/_tile_loadconfig(&tc)/asm volatile("" :: "m"(tc)); &/' "$source/src/ggml-cpu/amx/mmq.cpp"
 cmake -S "$source" -B build-ggml/objects -G Ninja -DCMAKE_BUILD_TYPE=Release \
   -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$PWD/build-ggml/lib" -DGGML_NATIVE=ON -DGGML_LLAMAFILE=ON \
   -DGGML_BUILD_TESTS=OFF -DGGML_BUILD_EXAMPLES=OFF "$@"

@@ -16,9 +16,10 @@ from peer import Case, Contender
 Record = dict[str, Any]
 Prepare = Callable[[Case], Contender | None]
 
-CPU_PEERS = ("ggml", "onnxruntime", "openvino")
+CPU_PEERS = ("python", "ggml", "onnxruntime", "openvino")
 GPU_PEERS = ("torch", "humming")
 POINT_FLAGS = ("--formats", "--models", "--shapes", "--m", "--precision")
+CPU_SAMPLES = 3  # In each round.
 GPU_SAMPLES = 7
 
 
@@ -72,8 +73,9 @@ def take_turns(
     for _ in range(arguments.rounds):
         report = run_nybble(arguments, *flags, f"--precision={case.precision}", "--iterations=5")
         ours.append(report["points"][0])
-        for name, contender in contenders.items():
-            theirs[name].append(contender.sample())
+        for _ in range(CPU_SAMPLES):
+            for name, contender in contenders.items():
+                theirs[name].append(contender.sample())
     return sorted(ours, key=lambda point: point["us"])[len(ours) // 2], theirs
 
 
