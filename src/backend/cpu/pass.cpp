@@ -149,6 +149,14 @@ Pass::Block Pass::claim(Range& share) {
           {first % strips_, (first % strips_) + width}};
 }
 
+/// Claims one slab ahead, so that the stream of weights never pauses. But the last few blocks are
+/// left to whoever is free first.
+Pass::Block Pass::claim_early(Range& share) {
+  const bool plenty =
+      share.size() != 0 || units_ - claimed_.load(std::memory_order_relaxed) >= blocking_.workers;
+  return plenty ? claim(share) : Block{};
+}
+
 /// Computes a block of D, and returns the next that this worker has claimed.
 Pass::Block Pass::compute(Block block, Range& claimed, float* sums) {
   const Range rows = block.rows;
@@ -169,18 +177,15 @@ Pass::Block Pass::compute(Block block, Range& claimed, float* sums) {
   Columns cols = first_cols_;
   for (std::int64_t index = 0; index < slabs_; ++index) {
     const bool last = index + 1 == slabs_;
-    const Columns next_cols = last ? first_cols_ : columns_of(index + 1);
+    Columns next_cols = last ? first_cols_ : columns_of(index + 1);
     const std::byte* next_rows = prepared_at(last ? 0 : index + 1, rows.begin);
     for (auto strip = strips.begin; strip < strips.end; ++strip) {
       const bool wraps = strip + 1 == strips.end;
       std::int64_t next_strip = wraps ? strips.begin : strip + 1;
       if (wraps && last) {
-        // Claimed one slab early, so that the stream of weights never pauses. But the last few
-        // blocks are left to whoever is free first.
-        if (claimed.size() != 0 ||
-            units_ - claimed_.load(std::memory_order_relaxed) >= blocking_.workers)
-          next_block = claim(claimed);
+        next_block = claim_early(claimed);
         next_strip = next_block.strips.begin;
+        if (next_block.strips.size() == 0) next_cols = {};  // Nothing to prefetch.
       }
       loop_.multiply(
           weights_, slab_at(strip, cols, next_strip, wraps ? next_cols : cols),

@@ -66,6 +66,7 @@ class Pass {
                              const Columns& next) const;
   Range claim_share();
   Block claim(Range& share);
+  Block claim_early(Range& share);
   Block compute(Block block, Range& claimed, float* sums);
 
   const FloatKernels& floats_;

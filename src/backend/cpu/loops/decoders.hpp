@@ -176,19 +176,17 @@ struct MinifloatDecoder : WithoutZero {
 
   explicit MinifloatDecoder(const Weights& /*weights*/) {}
   static F32 value(Chunk chunk, int k, Zero /*zero*/) {
-    const U32 codes = quad_codes<kBits>(chunk, k / kQuadCols);
-    const U32 at_top = codes << ((k % 2 == 0 ? 16 : 8) - kBits);
-    return from_f16(to_f16(at_top), k % kQuadCols / 2);
+    const auto pairs = as<U16>(order_halves(quad_codes<kBits>(chunk, k / kQuadCols)));
+    return from_f16(as<U32>(to_f16(pairs, k % 2)), k % kQuadCols / 2);
   }
 
  private:
-  static U32 to_f16(U32 at_top) {
-    using U16 [[gnu::vector_size(kVectorBytes)]] = std::uint16_t;
+  static U16 to_f16(U16 pairs, int byte) {
+    if constexpr (kCode == Code::e4m3) return e4m3_to_f16(signed_byte_times_128(pairs, byte));
     constexpr int kGap = 5 - kExponentBits;
     constexpr std::uint16_t kKept = 0x8000U | (((1U << (kBits - 1)) - 1) << (16 - kBits - kGap));
-    const U16 shifted = as<U16>(as<I16>(at_top) >> kGap);
-    if constexpr (kCode == Code::e4m3) return as<U32>(e4m3_to_f16(shifted & 0xFF80));
-    return as<U32>(shifted & kKept);
+    const U16 at_top = pairs << ((byte == 0 ? 16 : 8) - kBits);
+    return as<U16>(as<I16>(at_top) >> kGap) & kKept;
   }
 };
 

@@ -8,7 +8,7 @@
 namespace nybble::cpu::NYBBLE_PATH {
 
 /// Where weights are decoded in registers, a slab need only be long enough to pay for its set-up.
-inline constexpr int kFusedSlabCols = kLanes < 16 ? 640 : 512;
+inline constexpr int kFusedSlabCols = 640;
 
 /// One row's sums with a strip.
 using StripSums = F32[kStripPanels];

@@ -36,12 +36,20 @@ inline U32 transpose_bytes(U32 lanes) {
   return shuffle_bytes(lanes, _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
 }
 
-/// The low (0) or high (1) halves of all lanes.
-inline __m128i halves(U32 pairs, int half) {
+inline U32 order_halves(U32 pairs) {
   const U32 sorted =
       shuffle_bytes(pairs, _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
-  const __m256i both = _mm256_permute4x64_epi64(as<__m256i>(sorted), 0b11'01'10'00);
+  return as<U32>(_mm256_permute4x64_epi64(as<__m256i>(sorted), 0b11'01'10'00));
+}
+
+inline __m128i half_of(U32 lanes, int half) {
+  const auto both = as<__m256i>(lanes);
   return half == 0 ? _mm256_castsi256_si128(both) : _mm256_extracti128_si256(both, 1);
+}
+
+inline U16 signed_byte_times_128(U16 pairs, int byte) {
+  const __m256i factors = _mm256_set1_epi16(static_cast<std::int16_t>(128 << (8 * byte)));
+  return as<U16>(_mm256_maddubs_epi16(factors, as<__m256i>(pairs)));
 }
 
 inline U32 read_u8(const void* from) { return as<U32>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
@@ -57,9 +65,9 @@ inline void write_u8(void* to, U32 lanes) {
   store(to, 0, bytes[0]);
   store(to, 1, bytes[4]);
 }
-inline void write_u16(void* to, U32 lanes) { write(to, halves(lanes, 0)); }
+inline void write_u16(void* to, U32 lanes) { write(to, half_of(order_halves(lanes), 0)); }
 
-inline F32 from_f16(U32 pairs, int half) { return _mm256_cvtph_ps(halves(pairs, half)); }
+inline F32 from_f16(U32 ordered, int half) { return _mm256_cvtph_ps(half_of(ordered, half)); }
 inline F32 read_f16(const void* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 inline void write_f16(void* to, F32 values) {
   write(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

@@ -12,6 +12,7 @@ using F32 [[gnu::vector_size(kVectorBytes)]] = float;
 using I32 [[gnu::vector_size(kVectorBytes)]] = std::int32_t;
 using U32 [[gnu::vector_size(kVectorBytes)]] = std::uint32_t;
 using I16 [[gnu::vector_size(kVectorBytes)]] = std::int16_t;
+using U16 [[gnu::vector_size(kVectorBytes)]] = std::uint16_t;
 /// 16 bits for each lane.
 using Halves [[gnu::vector_size(kVectorBytes / 2)]] = std::uint16_t;
 
@@ -83,6 +84,13 @@ template <class Vector, class Element>
   Vector vector{};
   unroll<kLanes>([&](int lane) { vector[lane] = element(lane); });
   return vector;
+}
+
+/// The low (0) or high (1) byte of each pair, as a signed number, times 128. x86's layers overload
+/// this with one instruction.
+template <class Pairs>
+Pairs signed_byte_times_128(Pairs pairs, int byte) {
+  return as<Pairs>(as<I16>(byte == 0 ? pairs << 8 : pairs & 0xFF00) >> 1);
 }
 
 /// Lane i is element `index[i]` of the floats. A layer with a quick instruction overloads this;

@@ -40,7 +40,10 @@ inline void write_u16(void* to, U32 lanes) {
   unroll<kLanes>([&](int i) { store(to, i, static_cast<std::uint16_t>(lanes[i])); });
 }
 
-/// The f16 in the low (0) or high (1) half of each lane.
+/// Moves the lanes' 16-bit halves to where `from_f16` takes them.
+inline U32 order_halves(U32 pairs) { return pairs; }
+
+/// The f16 that was in the low (0) or high (1) half of each lane, before `order_halves`.
 inline F32 from_f16(U32 pairs, int half) {
   const U32 bits = half == 0 ? pairs << 16 : pairs & 0xFFFF0000U;
   const U32 shifted = (bits & 0x7FFF0000U) >> 3;

@@ -39,6 +39,7 @@ inline void write_u8(void* to, U32 lanes) {
 }
 inline void write_u16(void* to, U32 lanes) { write(to, vmovn_u32(lanes)); }
 
+inline U32 order_halves(U32 pairs) { return pairs; }
 inline F32 from_f16(U32 pairs, int half) {
   return vcvt_f32_f16(as<float16x4_t>(half == 0 ? vmovn_u32(pairs) : vshrn_n_u32(pairs, 16)));
 }
