@@ -47,9 +47,13 @@ TEST(PureChoice, FollowsFormatRowsAndPrecision) {
       {"avx512bf16", "int4-g128", 512, bf16, fast, "many_rows/int8"},
       {"avx512bf16", "nf4", 512, f32, fast, "many_rows/bf16"},
       {"amx", "int4-g128", 1, bf16, exact, "few_rows/f32"},
-      {"amx", "int4-g128", 16, f32, fast, "many_rows/int8"},
-      {"amx", "int4-g128", 512, f32, fast, "many_rows/bf16"},
-      {"amx", "int4-g128", 512, f32, fast, "many_rows/int8", true},
+      {"amx", "int4-g128", 512, bf16, exact, "many_rows/bf16"},
+      {"amx", "int4-g128", 8, f32, fast, "few_rows/int8"},
+      {"amx", "int4-g128", 9, f32, fast, "long_steps/int8"},
+      {"amx", "int8", 512, f32, fast, "long_steps/int8", true},
+      {"amx", "q4_k", 9, f32, fast, "many_rows/int8"},
+      {"amx", "q4_k", 512, f32, fast, "many_rows/bf16"},
+      {"amx", "q4_k", 512, f32, fast, "many_rows/int8", true},
       {"amx", "int4-g128", 512, f32, exact, "many_rows/f32"},
       {"amx", "int4-g128", 512, f16, exact, "many_rows/f32"},
       {"neon", "q4_k", 1, f32, fast, "few_rows/f32"},
@@ -70,8 +74,8 @@ TEST(PureChoice, FollowsFormatRowsAndPrecision) {
 TEST(PureChoice, Nvfp4OnBothSidesIsExactInInt8) {
   const auto arithmetic = [](const Path& path, const char* a, const char* b) {
     Problem problem;
-    problem.scaled_a = ScaledView{.format = Format::parse(a), .rows = 16, .cols = 256};
-    problem.scaled_b = ScaledView{.format = Format::parse(b), .rows = 16, .cols = 256};
+    problem.scaled_a = ScaledView{.format = Format::parse(a), .rows = 12, .cols = 256};
+    problem.scaled_b = ScaledView{.format = Format::parse(b), .rows = 12, .cols = 256};
     return choose_loop(path, problem, {}).arithmetic;
   };
   for (const Path& path : paths()) {

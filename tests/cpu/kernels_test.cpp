@@ -9,6 +9,7 @@
 #include <limits>
 #include <numbers>
 
+#include "backend/cpu/row_kernels.hpp"
 #include "conformance/sweep.hpp"
 #include "format/code_stream.hpp"
 #include "support/pools.hpp"
@@ -47,7 +48,7 @@ TEST(Codes, EveryOneDecodesExactlyInEveryLoop) {
     const QuantizedMatrix b = rows_of_codes(format, codes, kDepth);
     std::vector<float> weights(codes.size() * kDepth);
     b.dequantize(weights);
-    for (Case& test : sweep({.n = b.rows(), .k = kDepth}, {1, 9})) {
+    for (Case& test : sweep({.n = b.rows(), .k = kDepth}, {1, 9, 20})) {
       if (test.a != DType::bf16) continue;  // The type that reaches every arithmetic.
       test.d = DType::f32;
       const float x = test.m == 1 ? 127 : -127;
@@ -68,7 +69,7 @@ TEST(Formats, EachMatchesTheReferenceInEveryLoop) {
   std::size_t count = 0;
   for (const Family& family : all_families()) {
     for (const Precision precision : kPrecisions) {
-      for (const std::int64_t m : {1 + (count % 4), 9 + (count % 5)}) {
+      for (const std::int64_t m : {1 + (count % 4), 9 + (count % 10)}) {
         const DType dtype = kDTypes.at(++count % kDTypes.size());
         EXPECT_TRUE(passes({.family = family,
                             .m = m,
@@ -82,6 +83,83 @@ TEST(Formats, EachMatchesTheReferenceInEveryLoop) {
     }
     ++count;
   }
+}
+
+// AMX adds a block's products to the sums a step or two late, so every count of blocks and of
+// steps starts and ends that queue differently.
+TEST(Blocks, OfEveryHeightAndDepthMatchTheReference) {
+  const bool amx = device_info({}).path == "amx";
+  std::size_t count = 0;
+  for (const std::int64_t m : {9, 17, 33, 64, 75}) {
+    for (const std::int64_t k : {32, 96, 256, 330, 700}) {
+      for (const Precision precision : kPrecisions) {
+        constexpr std::array kFormats = {
+            "int4-g128", "int8-g128-zp-f16", "int5-g128-fzp", "int2-g256-bias",
+            "int8",      "int3-g128-zp",     "int6"};
+        Product product({.family = {kFormats.at(count++ % kFormats.size())},
+                         .m = m,
+                         .n = 50,
+                         .k = k,
+                         .a = DType::bf16,
+                         .precision = precision});
+        EXPECT_TRUE(product.run_and_verify());
+        if (!amx) continue;
+        EXPECT_EQ(
+            kernel_name(product.problem(), product.options()),
+            precision == Precision::fast ? "cpu/amx/long_steps/int8" : "cpu/amx/many_rows/bf16");
+      }
+    }
+  }
+}
+
+TEST(Blocks, GiveARowTheBitsThatItHasAlone) {
+  for (const Family& family : all_families()) {
+    Product product({.family = family,
+                     .m = 41,
+                     .n = 20,
+                     .k = 300,
+                     .precision = Precision::fast,
+                     .batch_invariant = true});
+    const Bytes together = product.run();
+    Problem last_row = product.problem();
+    last_row.a = cpu::rows_of(last_row.a, 40);
+    last_row.d = cpu::rows_of(last_row.d, 40);
+    matmul(last_row, product.options());
+    EXPECT_TRUE(product.d().bytes() == together) << product.describe();
+  }
+}
+
+// With A the identity, D is the weights as they were multiplied.
+TEST(Weights, RoundToANeighbourInBf16WithoutBias) {
+  constexpr std::int64_t kSize = 64;
+  Product product({.family = {"int8-g16-f32"},
+                   .m = kSize,
+                   .n = kSize,
+                   .k = kSize,
+                   .a = DType::bf16,
+                   .d = DType::f32});
+  std::vector<float> identity(kSize * kSize);
+  for (std::int64_t i = 0; i < kSize; ++i) identity[i * (kSize + 1)] = 1;
+  product.a().write(identity);
+  product.run();
+  const std::vector<float> y = product.d().values();
+  std::vector<float> weights(y.size());
+  product.weights().dequantize(weights);
+  double bias = 0;
+  for (std::size_t i = 0; i < y.size(); ++i) {
+    const float weight = weights[(i % kSize * kSize) + (i / kSize)];
+    const float step = std::ldexp(1.0F, std::ilogb(weight) - 7);
+    ASSERT_NEAR(y[i], weight, weight == 0 ? 0 : 0.73F * step) << product.describe();
+    if (weight != 0) bias += (y[i] / weight) - 1;
+  }
+  // Four times what chance gives. Cutting the low bits off would give 3e-3.
+  EXPECT_LT(std::fabs(bias) / (kSize * kSize), 1.2e-4) << product.describe();
+}
+
+// With so few outputs each must keep the bound, which two roundings to bf16 would not.
+TEST(Weights, KeepTheirPrecisionInShortRows) {
+  for (std::uint64_t seed = 0; seed < 20; ++seed)
+    EXPECT_TRUE(passes({.m = 15, .n = 16, .k = 2, .a = DType::bf16, .seed = seed}));
 }
 
 /// Passes `values` through the epilogue as the bias of a product that is 0.
@@ -176,6 +254,21 @@ TEST(Large, ACallMayStartInsideAnother) {
   EXPECT_TRUE(outer.run_and_verify());
   EXPECT_GT(pool.tasks_run(), 0);
 }
+
+#ifdef __x86_64__
+TEST(Threads, KeepTheirOwnConfigurationOfAmx) {
+  if (device_info({}).path != "amx") GTEST_SKIP() << "no other path touches it";
+  std::array<std::uint8_t, 64> before = {1};  // One tile, of 8 rows of 32 bytes.
+  before[16] = 32;
+  before[48] = 8;
+  asm volatile("ldtilecfg %0" : : "m"(before));
+  for (const Precision precision : kPrecisions)
+    EXPECT_TRUE(passes({.m = 20, .n = 16, .k = 128, .a = DType::bf16, .precision = precision}));
+  std::array<std::uint8_t, 64> after{};
+  asm volatile("sttilecfg %0\n\ttilerelease" : "=m"(after));
+  EXPECT_EQ(after, before);
+}
+#endif
 
 TEST(Threads, ASmallLayerWakesNone) {
   Product product({.m = 1, .n = 256, .k = 512});

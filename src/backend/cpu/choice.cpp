@@ -9,6 +9,9 @@
 namespace nybble::cpu {
 namespace {
 
+/// Over fewer columns the errors of weights rounded to bf16 need not average out.
+constexpr std::int64_t kLeastBf16Cols = 32;
+
 /// True if int8 holds every code's value exactly. Weights are never rounded to fit.
 bool has_integer_values(const Format& format) {
   return format.code == Code::integer || format.code == Code::iq4 || format.code == Code::e2m1;
@@ -41,15 +44,17 @@ Choice choose_loop(const Path& path, const Problem& problem, const Options& opti
   const bool bf16_suffices =
       problem.scaled_a ? decodes_to_bf16(problem.scaled_a->format) && decodes_to_bf16(b.format)
                        : problem.a.dtype == DType::bf16;
-  const bool may_use_bf16 =
-      path.bf16 != nullptr && (fast || bf16_suffices) && !options.batch_invariant;
+  const bool may_use_bf16 = path.bf16 != nullptr && (fast || bf16_suffices) &&
+                            !options.batch_invariant && b.cols >= kLeastBf16Cols;
   const Choice bf16 = {path.bf16, "many_rows", "bf16"};
 
   if ((fast || a_fits_bytes(problem, b)) && path.int8 != nullptr && has_integer_values(b.format)) {
+    // Integer sums are exact, so all of these loops give the same bits.
+    const bool few = rows <= path.int8->most_few_rows;
+    if (!few && path.long_steps != nullptr && step_cols_of(b.format) == kMaxStepCols)
+      return {path.long_steps, "long_steps", "int8"};
     const int limit = path.bf16_beats_int8_from;
-    if (may_use_bf16 && limit != 0 && rows >= limit) return bf16;
-    // Integer sums are exact, so both loops give the same bits.
-    return by_rows(*path.int8, rows <= path.int8->most_few_rows, "int8");
+    return may_use_bf16 && limit != 0 && rows >= limit ? bf16 : by_rows(*path.int8, few, "int8");
   }
   // The float loops apply scales in different places, so a row's bits depend on the loop.
   const Loops& loops = path.floats->loops;

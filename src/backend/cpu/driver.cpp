@@ -44,7 +44,9 @@ Room Room::of(const Path& path, const Problem& kind, const MatrixSpec& b, std::i
     make_room(loops->few_rows);
     make_room(loops->many_rows);
   }
-  if (path.bf16 != nullptr) make_room(*path.bf16);
+  for (const Loop* loop : {path.bf16, path.long_steps}) {
+    if (loop != nullptr) make_room(*loop);
+  }
   return room;
 }
 

@@ -10,6 +10,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <span>
 
 #include "backend/cpu/row_kernels.hpp"
@@ -24,14 +25,17 @@ inline constexpr int kStripPanels = 4;
 /// Also the most activations that share an int8 scale.
 inline constexpr int kMaxStepCols = 128;
 
+/// The largest power of two that divides a group, and is at most `kMaxStepCols`.
+constexpr int step_cols_of(const Format& format) { return std::gcd(format.group, kMaxStepCols); }
+
 /// B, and what the loops need of it in every slab.
 struct Weights {
   Weights(const PackedMatrix& matrix, int lanes, int max_slab_cols);
 
   const std::byte* data;
   PackedLayout layout;
-  int slab_cols;   ///< Evened out, so that the last slab is no sliver.
-  int step_cols;   ///< A power of two.
+  int slab_cols;  ///< Evened out, so that the last slab is no sliver.
+  int step_cols;
   bool has_zeros;  ///< Whether each group has its own.
   bool has_biases;
   /// V(q) for 4-bit codes.
@@ -108,7 +112,7 @@ namespace avx2       { extern const FloatKernels kFloat; extern const Loops kInt
 namespace avxvnni    { extern const Loops kInt8; }
 namespace avx512     { extern const FloatKernels kFloat; extern const Loops kInt8; }
 namespace avx512bf16 { extern const Loop kBf16; }
-namespace amx        { extern const Loop kBf16; }
+namespace amx        { extern const Loop kBf16; extern const Loop kLongSteps; }
 namespace neon       { extern const FloatKernels kFloat; }
 namespace dotprod    { extern const Loops kInt8; }
 namespace i8mm       { extern const Loops kInt8; }

@@ -44,8 +44,8 @@ bool has_avx512bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf1
 // On Intel's cores `vdpbf16ps` is slower than the two FMAs that it replaces.
 bool has_quick_bf16() { return __builtin_cpu_is("amd"); }
 [[maybe_unused]] bool has_amx() {
-  const unsigned features = cpuid(7)[edx];
-  return has_avx512bf16() && has_bit(features, 22) && has_bit(features, 24) && os::enable_amx();
+  constexpr unsigned kBf16TileAndInt8 = (1U << 22) | (1U << 24) | (1U << 25);
+  return has_avx512bf16() && (~cpuid(7)[edx] & kBf16TileAndInt8) == 0 && os::enable_amx();
 }
 #endif
 
@@ -57,10 +57,10 @@ constexpr std::array kPaths = {
     Path{"avx2", has_avx2, &avx2::kFloat, &avx2::kInt8},
     Path{"avxvnni", has_avxvnni, &avx2::kFloat, &avxvnni::kInt8},
     Path{"avx512", has_avx512, &avx512::kFloat, &avx512::kInt8},
-    Path{"avx512bf16", has_avx512bf16, &avx512::kFloat, &avx512::kInt8, &avx512bf16::kBf16, 0,
-         has_quick_bf16},
+    Path{"avx512bf16", has_avx512bf16, &avx512::kFloat, &avx512::kInt8, &avx512bf16::kBf16, nullptr,
+         0, has_quick_bf16},
 #ifdef __linux__
-    Path{"amx", has_amx, &avx512::kFloat, &avx512::kInt8, &amx::kBf16, 24},
+    Path{"amx", has_amx, &avx512::kFloat, &avx512::kInt8, &amx::kBf16, &amx::kLongSteps, 16},
 #endif
 #endif
 #ifdef NYBBLE_ARM_PATHS

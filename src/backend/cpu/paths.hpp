@@ -15,7 +15,9 @@ struct Path {
   const FloatKernels* floats;
   const Loops* int8 = nullptr;
   const Loop* bf16 = nullptr;
-  /// From this many rows on, `bf16` is quicker than `int8` too. 0 for never.
+  /// Takes the place of int8's `many_rows` for steps of `kMaxStepCols`.
+  const Loop* long_steps = nullptr;
+  /// From this many rows on, `bf16` is quicker than int8's `many_rows` too. 0 for never.
   int bf16_beats_int8_from = 0;
   /// If set, says whether the path is quicker here than the one before it. If not, it must be
   /// forced.

@@ -12,8 +12,8 @@ constexpr std::array<float, kCodeTableSize> kE2M1Values = {0,  0.5F,  1,  1.5F, 
 
 /// Whole steps and tiles, in as few slabs as `most` allows. A slab is prefetched during the one
 /// before, so a short slab would leave too little time for a long one.
-int even_slab_cols(std::int64_t cols, int group, int most) {
-  const int unit = std::max(std::gcd(group, kMaxStepCols), kRunSlots);
+int even_slab_cols(std::int64_t cols, const Format& format, int most) {
+  const int unit = std::max(step_cols_of(format), kRunSlots);
   return static_cast<int>(round_up(ceil_div(cols, ceil_div(cols, most)), unit));
 }
 
@@ -22,8 +22,8 @@ int even_slab_cols(std::int64_t cols, int group, int most) {
 Weights::Weights(const PackedMatrix& matrix, int lanes, int max_slab_cols)
     : data(matrix.data()),
       layout(matrix.spec(), CpuTileMap(lanes, matrix.spec().format.bits).shape()),
-      slab_cols(even_slab_cols(layout.padded_cols(), format().group, max_slab_cols)),
-      step_cols(std::gcd(format().group, kMaxStepCols)),
+      slab_cols(even_slab_cols(layout.padded_cols(), format(), max_slab_cols)),
+      step_cols(step_cols_of(format())),
       has_zeros(format().offset == Offset::zero_point || format().offset == Offset::float_zero),
       has_biases(format().offset != Offset::none && format().offset != Offset::zero_point) {
   if (format().has_code_table())

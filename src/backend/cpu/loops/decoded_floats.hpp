@@ -10,6 +10,7 @@ namespace nybble::cpu::NYBBLE_PATH {
 // A `Math` says how floats are multiplied:
 //
 //     kLaneCols                     columns in a 32-bit lane
+//     kGain                         multiplies every weight before `join`
 //     F32 join(const F32* columns)  puts that many into one
 //     F32 mul_add(w, x, sum)
 
@@ -35,8 +36,8 @@ template <class Math, int kPanels, class Decoder>
     for (int p = first; p < first + kPanels; ++p) {
       const Chunk codes = {slab.codes[p], chunk};
       const typename Decoder::Zero zero(zero_of(weights, step, p));
-      const F32 scale = step.scale[p];
-      const F32 bias = weights.has_biases ? step.bias[p] : F32{};
+      const F32 scale = step.scale[p] * Math::kGain;
+      const F32 bias = weights.has_biases ? step.bias[p] * Math::kGain : F32{};
       F32 columns[kChunkCols];
       unroll<kChunkCols>([&](int i) {
         const int k = Decoder::column(i);

@@ -102,6 +102,7 @@ inline void multiply_fused(const Weights& weights, const Slab& slab, Rows rows) 
 
 struct F32Math {
   static constexpr int kLaneCols = 1;
+  static constexpr float kGain = 1;
   static F32 join(const F32* columns) { return columns[0]; }
   static F32 mul_add(F32 w, F32 x, F32 sum) { return accumulate(w, x, sum); }
 };

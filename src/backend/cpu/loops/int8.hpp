@@ -99,7 +99,7 @@ void multiply_decoded_int8(const Weights& weights, const Slab& slab, Rows rows) 
   alignas(kCacheLine) DecodedQuad decoded[Row::kCols / kQuadCols];
   with_byte_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
     Prefetcher prefetcher(weights, slab, 1 + ceil_div(rows.count, kDotRows));
-    decode_quads(slab, decoder, prefetcher, decoded);
+    decode_quads(slab, decoder, 0, prefetcher, decoded);
     prefetcher.skip(slab.chunks);
     const auto run = [&]<class AnyDot>() {
       const Int8Kernel<DecodedQuads, AnyDot> kernel = {weights, slab, terms, {decoded}};

@@ -19,11 +19,11 @@ struct QuantizedStep {
   float sum;
 };
 
-template <int kSlabCols>
+template <int kSlabCols, int kLeastStepCols = kChunkCols>
 struct alignas(kCacheLine) QuantizedRow {
   static constexpr int kCols = kSlabCols;
   std::int32_t quads[kCols / kQuadCols];
-  QuantizedStep steps[kCols / kChunkCols];
+  QuantizedStep steps[kCols / kLeastStepCols];
 };
 
 /// What rounding `x * inverse` to integers loses on average.
@@ -117,13 +117,15 @@ void add_dots(const Weights& weights, const Tile<Row>& tile, int first, const St
 /// One quad of each panel.
 using DecodedQuad = U32[kStripPanels];
 
-template <class Decoder>
-[[gnu::flatten]] void decode_quads(const Slab& slab, Decoder decoder, Prefetcher prefetcher,
-                                   DecodedQuad* decoded) {
-  const auto codes = slab.codes;
+/// Decodes `kPanels` of the strip from `first` on, into [quad][panel].
+template <class Decoder, int kPanels>
+[[gnu::flatten]] void decode_quads(const Slab& slab, Decoder decoder, int first,
+                                   Prefetcher prefetcher, U32 (*decoded)[kPanels]) {
+  const std::byte* codes[kPanels];
+  unroll<kPanels>([&](int p) { codes[p] = slab.codes[first + p]; });
   for (unsigned chunk = 0, chunks = slab.chunks; chunk < chunks; ++chunk, decoded += kChunkQuads) {
-    prefetcher.advance<kStripPanels>(codes.data());
-    unroll<kStripPanels>([&](int p) {
+    prefetcher.advance<kPanels>(codes);
+    unroll<kPanels>([&](int p) {
       U32 quads[kChunkQuads];
       unroll<kChunkQuads>([&](int quad) { quads[quad] = decoder.quad({codes[p], chunk}, quad); });
       unroll<kChunkQuads>([&](int quad) { decoded[quad][p] = quads[quad]; });

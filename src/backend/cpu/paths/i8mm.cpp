@@ -81,8 +81,8 @@ void multiply(const Weights& weights, const Slab& slab, Rows rows) {
   read_terms(weights, slab, terms);
   alignas(kCacheLine) DecodedQuad decoded[Row::kCols / kQuadCols];
   Prefetcher prefetcher(weights, slab, 1 + ceil_div(rows.count, kTileRows));
-  with_byte_decoder(weights,
-                    [&](const auto& decoder) { decode_quads(slab, decoder, prefetcher, decoded); });
+  with_byte_decoder(
+      weights, [&](const auto& decoder) { decode_quads(slab, decoder, 0, prefetcher, decoded); });
   pair_quads(slab, decoded);
   prefetcher.skip(slab.chunks);
   for_each_tile<Row, kTileRows, kTileRows * kStripPanels>(

@@ -7,11 +7,15 @@ namespace nybble::cpu::NYBBLE_PATH {
 struct Bf16Math {
   static constexpr int kLaneCols = 2;
 
+  /// `join` cuts a float's low half off, far more cheaply than `vcvtne2ps2bf16` rounds. This factor
+  /// makes up for the mean loss, and is below one step, so what bf16 holds stays exact. The error
+  /// is at most 0.72 steps, and in root mean square 6% above that of rounding to nearest.
+  static constexpr float kGain = 1 + 0x1.7p-9F;
+
   static F32 join(const F32* columns) {
-    const I16 order = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
-                       8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
-    const auto halves = as<__m512i>(_mm512_cvtne2ps_pbh(columns[1], columns[0]));
-    return as<F32>(_mm512_permutexvar_epi16(as<__m512i>(order), halves));
+    const U32 high_to_low = (4 * (lane_numbers() % 4) * 0x0101) + 0x0302;
+    return as<F32>(_mm512_mask_shuffle_epi8(as<__m512i>(columns[1]), 0x3333333333333333,
+                                            as<__m512i>(columns[0]), as<__m512i>(high_to_low)));
   }
   static F32 mul_add(F32 w, F32 x, F32 sum) {
     return _mm512_dpbf16_ps(sum, as<__m512bh>(w), as<__m512bh>(x));
