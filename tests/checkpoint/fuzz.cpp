@@ -35,6 +35,11 @@ bool os::is_forked_child() { return true; }
 Buffer::Buffer(Device /*device*/, std::size_t size, const Context& /*context*/)
     : memory_(os::allocate(size)), size_(size) {}
 
+void copy(Device /*device*/, void* /*to*/, const void* /*from*/, std::size_t /*size*/,
+          const Context& /*context*/) {
+  throw std::logic_error("a file's tensor was taken to be on a GPU");
+}
+
 }  // namespace nybble
 
 namespace nybble::test {
