@@ -9,6 +9,7 @@
 #include "checkpoint/json.hpp"
 #include "support/arithmetic.hpp"
 #include "support/grid.hpp"
+#include "support/sorting.hpp"
 
 namespace nybble {
 namespace {
@@ -117,8 +118,8 @@ TensorHeader TensorHeader::of(std::string name, ElementType type, Shape shape) {
 SafetensorsWriter::SafetensorsWriter(std::filesystem::path path, std::vector<TensorHeader> tensors)
     : path_(std::move(path)), stream_(path_, std::ios::binary) {
   // With wider elements first, every tensor is aligned although there are no gaps.
-  std::ranges::stable_sort(tensors, std::greater(), [](const TensorHeader& tensor) {
-    return tensor.bytes / std::max<std::int64_t>(element_count(tensor.name, tensor.shape), 1);
+  sort_stably(tensors, [](const TensorHeader& tensor) {
+    return -tensor.bytes / std::max<std::int64_t>(element_count(tensor.name, tensor.shape), 1);
   });
   std::string header = R"({"__metadata__":{"format":"pt"})";
   std::int64_t end = 0;
