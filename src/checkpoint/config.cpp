@@ -14,7 +14,8 @@ namespace fs = std::filesystem;
 
 constexpr std::size_t kMaxSchemes = 256;
 
-Json read_if_present(const fs::path& path) {
+Json read_if_present(const fs::path& wanted) {
+  const fs::path path = in_any_case(wanted);
   std::error_code error;
   // A link whose target is gone counts as present: it must not pass for a model without a config.
   if (!fs::exists(fs::symlink_status(path, error))) return {};

@@ -24,7 +24,7 @@ struct ShardName {
     const std::string name = path.stem().string();
     constexpr std::size_t kLength = std::string_view("-00001-of-00003").size();
     if (name.size() < kLength) return std::nullopt;
-    const std::string_view tail = std::string_view(name).substr(name.size() - kLength);
+    const std::string tail = to_lower(name.substr(name.size() - kLength));
     const std::optional<int> count = parse_int(tail.substr(10));
     if (!tail.starts_with('-') || !parse_int(tail.substr(1, 5)) || tail.substr(6, 4) != "-of-" ||
         !count || *count < 1) {
@@ -47,7 +47,8 @@ void add_tensors(ModelFiles& model, std::vector<StoredTensor> tensors) {
 }
 
 /// Returns how many files a GGUF file says that its model has.
-int add_file(ModelFiles& model, const fs::path& path) {
+int add_file(ModelFiles& model, const fs::path& wanted) {
+  const fs::path path = in_any_case(wanted);
   const os::Mapping mapping = os::map_file(path);
   model.files.push_back({path, mapping});
   const auto bytes = mapping.bytes;
@@ -55,7 +56,7 @@ int add_file(ModelFiles& model, const fs::path& path) {
     const std::string_view text = as_text(bytes);
     expect(!text.starts_with("version https://git-lfs"),
            "this is a Git LFS pointer, not the weights; run 'git lfs pull'");
-    const bool gguf = text.starts_with("GGUF") || path.extension() == ".gguf";
+    const bool gguf = text.starts_with("GGUF") || has_ending(path, ".gguf");
     if (model.files.size() == 1 && gguf) model.container = ModelFiles::Container::gguf;
     if (model.container == ModelFiles::Container::safetensors) {
       if (text.starts_with("PK\3\4")) {
@@ -113,8 +114,8 @@ std::vector<fs::path> files_ending(const fs::path& folder, std::string_view endi
   std::vector<fs::path> paths;
   std::error_code error;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    const std::string name = entry.path().filename().string();
-    if (name.ends_with(ending) && !name.starts_with('.')) paths.push_back(entry.path());
+    const bool hidden = entry.path().filename().string().starts_with('.');
+    if (has_ending(entry, ending) && !hidden) paths.push_back(entry.path());
   }
   expect(!error, folder.string(), ": cannot be read: ", error.message());
   std::ranges::sort(paths);
@@ -142,8 +143,8 @@ void add_only_model(ModelFiles& model, std::span<const fs::path> paths) {
 void add_folder(ModelFiles& model) {
   const auto safetensors = files_ending(model.folder, ".safetensors");
   const auto indexes = files_ending(model.folder, ".safetensors.index.json");
-  const fs::path single = model.folder / "model.safetensors";
-  const fs::path index = model.folder / kIndexFileName;
+  const fs::path single = in_any_case(model.folder / "model.safetensors");
+  const fs::path index = in_any_case(model.folder / kIndexFileName);
   if (std::ranges::count(safetensors, single) != 0) {
     add_named_file(model, single);
   } else if (indexes.size() == 1 || std::ranges::count(indexes, index) != 0) {
@@ -165,7 +166,7 @@ ModelFiles ModelFiles::open(const fs::path& path) {
   }
   // Links are not followed to find the folder: in a cache they lead to a store of nameless blobs.
   model.folder = path.parent_path();
-  if (path.string().ends_with(".index.json")) {
+  if (has_ending(path, ".index.json")) {
     add_indexed(model, path);
   } else {
     add_named_file(model, path);
@@ -176,6 +177,23 @@ ModelFiles ModelFiles::open(const fs::path& path) {
 const StoredTensor* ModelFiles::find(std::string_view name) const {
   const auto found = tensors.find(name);
   return found != tensors.end() ? &found->second : nullptr;
+}
+
+fs::path in_any_case(const fs::path& path) {
+  std::error_code error;
+  if (fs::exists(fs::symlink_status(path, error))) return path;
+  const std::string name = to_lower(path.filename().string());
+  std::vector<fs::path> matches;
+  for (const fs::path& other : fs::directory_iterator("." / path.parent_path(), error)) {
+    if (to_lower(other.filename().string()) == name) matches.push_back(other.filename());
+  }
+  expect(matches.size() <= 1, path.string(),
+         ": several files have this name in other letter cases");
+  return matches.empty() ? path : path.parent_path() / matches.front();
+}
+
+bool has_ending(const fs::path& path, std::string_view ending) {
+  return to_lower(path.string()).ends_with(ending);
 }
 
 std::string shard_file_name(std::string_view stem, int index, int count,

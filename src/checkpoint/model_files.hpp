@@ -69,6 +69,11 @@ struct ModelFiles {
   }
 };
 
+/// The path, or if nothing is there, the file whose name differs only in the case of its letters.
+std::filesystem::path in_any_case(const std::filesystem::path& path);
+/// Whether the name has a lower-case `ending`, in any case.
+bool has_ending(const std::filesystem::path& path, std::string_view ending);
+
 /// "model-00001-of-00003.safetensors"
 std::string shard_file_name(std::string_view stem, int index, int count,
                             std::string_view extension);

@@ -12,6 +12,7 @@
 #include "checkpoint/safetensors.hpp"
 #include "format/global_scale.hpp"
 #include "nybble/checkpoint.hpp"
+#include "support/text.hpp"
 
 namespace nybble {
 namespace {
@@ -210,8 +211,7 @@ bool holds_weights(const fs::path& file) {
   constexpr std::array<std::string_view, 13> kEndings = {
       ".safetensors", ".index.json", ".bin",  ".pt",        ".pth", ".ckpt",  ".gguf",
       ".h5",          ".msgpack",    ".onnx", ".onnx_data", ".ot",  ".tflite"};
-  return std::ranges::any_of(kEndings,
-                             [&](auto ending) { return file.string().ends_with(ending); });
+  return std::ranges::any_of(kEndings, [&](auto ending) { return has_ending(file, ending); });
 }
 
 /// Copies a folder of plain files, such as chat templates. False if it holds weights, or is a link.
@@ -230,7 +230,7 @@ bool copy_subfolder(const fs::directory_entry& folder, const Staging& staging) {
 void copy_side_files(const fs::path& folder, const Staging& staging, QuantizeReport& report) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename().string();
-    if (name == "config.json" || name.starts_with('.')) continue;
+    if (to_lower(name) == "config.json" || name.starts_with('.')) continue;
     if (entry.is_regular_file() && !holds_weights(entry)) {
       fs::copy_file(entry, staging.folder() / name);
     } else if (entry.is_directory() && !fs::equivalent(entry, staging.folder().parent_path()) &&
@@ -271,7 +271,7 @@ QuantizeReport quantize_checkpoint(const fs::path& source, const fs::path& desti
   const Staging staging(destination);
   write_shards(model, jobs, staging, options, report);
   staging.write_text("config.json",
-                     extended_config(model.folder / "config.json",
+                     extended_config(in_any_case(model.folder / "config.json"),
                                      compressed_tensors::config_text(report.layers)));
   if (fs::is_directory(source)) copy_side_files(source, staging, report);
   staging.publish();

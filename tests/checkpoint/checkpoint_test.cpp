@@ -204,6 +204,19 @@ TEST_F(Checkpoints, FindTheConfigWhereverAndHoweverItIsSaved) {
   EXPECT_TRUE(is_bad(folder.path(), {"config.json", "'bits'", "four"}));
 }
 
+TEST_F(Checkpoints, LoadHoweverTheirPathsAreSpelled) {
+  const std::string config = R"({"quantization_config":)" + gptq.config + "}";
+  folder.write("my mod\u00e8le/MODEL.SAFETENSORS", safetensors_file(gptq.tensors));
+  folder.write("my mod\u00e8le/Config.JSON", config);
+  for (const std::string ending : {"", "/", "/.", "/MODEL.SAFETENSORS"})
+    EXPECT_TRUE(has_the_gptq_layer(folder / ("my mod\u00e8le" + ending))) << ending;
+
+  folder.write("CONFIG.JSON", config);
+  folder.write("M-00001-OF-00002.SAFETENSORS", safetensors_file({}));
+  folder.write("M-00002-OF-00002.SAFETENSORS", safetensors_file(gptq.tensors));
+  EXPECT_TRUE(has_the_gptq_layer(folder.path()));
+}
+
 TEST_F(Checkpoints, MixWidthsFloatsAndUnsupportedLayers) {
   gptq.tensors.merge(SampleTensors{{"x.10.qweight", {"I32", {16, 32}}},
                                    {"x.10.qzeros", {"I32", {2, 8}}},
