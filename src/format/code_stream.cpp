@@ -13,8 +13,6 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "formats and layouts are little-endian");
 
-using Pair [[gnu::vector_size(16)]] = std::uint64_t;
-
 /// The low `width` bits of every `period`.
 constexpr std::uint64_t low_bits(int width, int period) {
   std::uint64_t mask = 0;
@@ -66,7 +64,7 @@ void compress_codes(std::span<const std::uint8_t> codes, int bits, std::span<std
     std::int64_t i = 0;
     // Whole words are stored for as long as later codes overwrite their excess.
     for (; ((i + 1) * kBits) + 8 <= count * kBits; i += 2) {
-      const Pair fields = joined(load<Pair>(codes.data(), i / 2));
+      const WordPair fields = joined(load<WordPair>(codes.data(), i / 2));
       store<std::uint64_t>(&stream[i * kBits], 0, fields[0]);
       store<std::uint64_t>(&stream[(i + 1) * kBits], 0, fields[1]);
     }

@@ -7,6 +7,9 @@
 
 namespace nybble {
 
+/// Sixteen codes in bytes, as a vector that every processor has.
+using WordPair [[gnu::vector_size(16)]] = std::uint64_t;
+
 /// `codes` holds a multiple of 8, each below 2^bits; `stream` has room for them.
 void compress_codes(std::span<const std::uint8_t> codes, int bits, std::span<std::uint8_t> stream);
 

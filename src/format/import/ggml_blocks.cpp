@@ -66,14 +66,17 @@ Block<32, 2, 2> q4_1(const Byte* b) {
 
 /// The fifth bits, then the nibbles.
 Bytes<32> five_bit_codes(const Byte* b) {
-  Bytes<32> high;
-  for (int i = 0; i < 4; ++i) {
+  // In vectors throughout: loading one from narrower stores would stall.
+  constexpr std::uint64_t kEachByte = 0x0101010101010101;
+  Bytes<32> codes;
+  for (int half = 0; half < 2; ++half) {
     // Each byte keeps one bit of a copy, and the sum carries that bit to the byte's top.
-    const std::uint64_t bits = (b[i] * 0x0101010101010101ULL) & 0x8040201008040201ULL;
-    store<std::uint64_t>(high.data(), i,
-                         ((bits + 0x7F7F7F7F7F7F7F7FULL) >> 7) & 0x0101010101010101ULL);
+    const WordPair copies = {b[2 * half] * kEachByte, b[(2 * half) + 1] * kEachByte};
+    const WordPair tops = (copies & 0x8040201008040201) + (0x7F * kEachByte);
+    const WordPair nibbles = (load<WordPair>(b + 4) >> (4 * half)) & (15 * kEachByte);
+    store(codes.data(), half, nibbles | ((tops >> 3) & (16 * kEachByte)));
   }
-  return joined<4>(fields<32, 4, 16>(b + 4), high);
+  return codes;
 }
 
 Block<32, 2> q5_0(const Byte* b) { return {five_bit_codes(b + 2), verbatim<2>(b)}; }
