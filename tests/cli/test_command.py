@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import struct
 import subprocess
 import tempfile
@@ -43,6 +44,13 @@ def write_npy(path, shape, values):
     path.write_bytes(
         b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header)) + header + floats(values)
     )
+
+
+def write_q8_0_ones(path, name, rows, cols):
+    header = struct.pack(f"<4sIQQQ{len(name)}s", b"GGUF", 3, 1, 0, len(name), name)
+    header += struct.pack("<IQQIQ", 2, cols, rows, 8, 0)
+    blocks = (struct.pack("<e", 1) + b"\1" * 32) * (rows * cols // 32)
+    path.write_bytes(header + bytes(-len(header) % 32) + blocks)
 
 
 def published_layers():
@@ -295,6 +303,55 @@ class Check(CommandTest):
         write_safetensors(self.model, {f"{name}.weight": (self.SHAPE, self.weights)})
         self.assertEqual(self.report("check", self.model, *UNTIMED)["layers"][0]["name"], name)
         self.assertIn(r'a"\x1b[2J\xc2\x9b\x0ab', nybble("check", self.model, *UNTIMED).stdout)
+
+
+class Pages(CommandTest):
+    """Each nybble command in the docs, on a small model and at small sizes."""
+
+    def commands(self):
+        for page in sorted((Path(__file__).parents[2] / "docs").glob("*.md")):
+            code = "".join(re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+            yield from re.findall(r"^(?:\w+=\w+ )?nybble ([^#\n]+)", code.replace("\\\n", ""), re.M)
+
+    def shrunk(self, command):
+        verb, *words = command.split()
+        imposed = {
+            "gemm": (*UNTIMED, "--m=2", "--n=64", "--k=256"),
+            "bench": (*UNTIMED, "--m=2", "--models=smollm2-135m"),
+            "check": UNTIMED,
+            "tune": ("--device=cpu",),
+        }.get(verb, ())
+        for flag in (option.split("=")[0] for option in imposed):
+            if flag in words:
+                del words[words.index(flag) : words.index(flag) + 2]
+        return [verb, *words, *imposed]
+
+    def test_they_run(self):
+        commands = list(self.commands())
+        self.assertGreater(len(commands), 10)
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            paths = {
+                "path/to/model": folder,
+                "path/to/float-model": folder,
+                "path/to/result": folder / "result",
+                "model.gguf": folder / "model.gguf",
+                "down.npy": folder / "down.npy",
+            }
+            ones = [1.0] * 32 * 128
+            tensors = {"model.layers.0.mlp.down_proj.weight": ((32, 128), ones)}
+            write_safetensors(folder / "model.safetensors", tensors)
+            (folder / "config.json").write_text("{}")
+            write_q8_0_ones(paths["model.gguf"], b"blk.0.ffn_down.weight", 32, 128)
+            write_npy(paths["down.npy"], (32, 128), ones)
+            for command in commands:
+                with self.subTest(command):
+                    words = [paths.get(word, word) for word in self.shrunk(command)]
+                    if words[0] == "tune":
+                        self.assert_refused(words, "nothing to tune on cpu")
+                    else:
+                        result = nybble(*words)
+                        self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
 
 
 @unittest.skipUnless(published_layers(), "NYBBLE_TEST_DATA names no folder of published layers")

@@ -16,7 +16,7 @@ run(${CMAKE_COMMAND} --install ${BUILD} --prefix ${WORK}/installed)
 file(RENAME ${WORK}/installed ${prefix})
 
 set(strict "-Wall -Wextra -pedantic -Werror")
-run(${CMAKE_COMMAND} -S ${EXAMPLES} -B ${WORK}/examples -G ${CMAKE_GENERATOR}
+run(${CMAKE_COMMAND} -S ${SOURCE}/examples -B ${WORK}/examples -G ${CMAKE_GENERATOR}
   -DCMAKE_PREFIX_PATH=${prefix} -DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON
   -DCMAKE_C_COMPILER=${CMAKE_C_COMPILER} "-DCMAKE_C_FLAGS=${CMAKE_C_FLAGS} -std=c99 ${strict}"
   -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER} "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS} ${strict}")
@@ -29,6 +29,18 @@ endif()
 if(NYBBLE_BUILD_CLI)
   run(${prefix}/bin/nybble info)
 endif()
+
+# The C++ in these pages needs files or a GPU, so it is only compiled.
+set(functions "")
+foreach(page api formats xe)
+  file(READ ${SOURCE}/docs/${page}.md text)
+  if(NOT text MATCHES "```cpp\n([^`]+)```")
+    message(FATAL_ERROR "docs/${page}.md has no C++")
+  endif()
+  string(APPEND functions "void ${page}_page() {\n${CMAKE_MATCH_1}}\n")
+endforeach()
+configure_file(${CMAKE_CURRENT_LIST_DIR}/snippet.cpp.in ${WORK}/snippet.cpp @ONLY)
+run(${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -I${prefix}/include ${WORK}/snippet.cpp)
 
 if(NOT BUILD_SHARED_LIBS OR NOT CMAKE_HOST_SYSTEM_NAME STREQUAL "Linux")
   return()

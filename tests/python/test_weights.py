@@ -1,15 +1,14 @@
 """Making, cutting, loading and packing matrices."""
 
 import copy
-import json
 import os
 import pickle
-import struct
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
+from files import save_model
 from reference import assert_close, gaussian, product
 
 import nybble
@@ -115,23 +114,6 @@ def test_a_view_follows_the_packed_bytes(q):
     assert nybble.view_packed(nybble.MatrixSpec(str(q.spec)), second).unpack() == q
     with pytest.raises(nybble.Error, match="expected at least"):
         nybble.view_packed(q.spec, second[:-1])
-
-
-def save_model(folder, method, tensors):
-    names = {"float32": "F32", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "uint8": "U8"}
-    header, data = {}, b""
-    for name, array in tensors.items():
-        span = [len(data), len(data) + array.nbytes]
-        header[name] = {
-            "dtype": names[array.dtype.name],
-            "shape": array.shape,
-            "data_offsets": span,
-        }
-        data += array.tobytes()
-    text = json.dumps(header).encode()
-    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
-    config = {"quantization_config": {"quant_method": method}}
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def test_a_checkpoint_is_a_mapping_of_its_quantized_layers(tmp_path):
