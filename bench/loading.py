@@ -4,12 +4,12 @@ import sys
 import timeit
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 import nybble
+from sources import sources
 
 N, K = 14336, 4096
 RANDOM = np.random.default_rng(0)
@@ -19,32 +19,10 @@ def milliseconds(call: Callable[[], object], repeats: int) -> float:
     return 1e3 * min(timeit.repeat(call, number=1, repeat=repeats))
 
 
-def noise(dtype: Any, *shape: int) -> Any:
-    size = np.prod(shape) * np.dtype(dtype).itemsize
-    return RANDOM.integers(0, 127, size, np.uint8).view(dtype).reshape(shape)
-
-
-def sources() -> dict[str, tuple[str, dict[str, Any]]]:
-    groups = {"qzeros": noise(np.int32, K // 128, N // 8), "scales": noise(np.float16, K // 128, N)}
-    gptq = {"qweight": noise(np.int32, K // 8, N), **groups}
-    return {
-        "gptq": ("gptq", gptq),
-        "gptq, act-order": ("gptq", {**gptq, "g_idx": RANDOM.permutation(K) // 128}),
-        "awq": ("awq", {"qweight": noise(np.int32, K, N // 8), **groups}),
-        "nvfp4": (
-            "nvfp4",
-            {"codes": noise(np.uint8, N, K // 2), "scales": noise(np.uint8, N, K // 16)},
-        ),
-        "q4_0": ("q4_0", {"blocks": noise(np.uint8, N, K // 32 * 18)}),
-        "q4_k": ("q4_k", {"blocks": noise(np.uint8, N, K // 256 * 144)}),
-        "q6_k": ("q6_k", {"blocks": noise(np.uint8, N, K // 256 * 210)}),
-    }
-
-
 def main(threads: str = "2") -> None:
     nybble.set_num_threads(int(threads))
-    for name, (convention, parts) in sources().items():
-        load = partial(nybble.from_tensors, convention, **parts)
+    for name in ("gptq", "gptq act-order", "awq", "nvfp4", "q4_0", "q4_k", "q6_k"):
+        load = partial(nybble.from_tensors, name.split()[0], **sources(N, K)[name]())
         pack = partial(nybble.pack, load())
         load_time, pack_time = milliseconds(load, 7), milliseconds(pack, 7)
         print(f"{name:16} import {load_time:5.1f} ms, pack {pack_time:5.1f} ms")

@@ -8,53 +8,26 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 import nybble
+from sources import Parts, sources
 
 SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 GB = 10**9
-Parts = dict[str, Any]
+SOURCES = ("gptq", "gptq act-order", "awq", "pack-quantized", "nvfp4", "mxfp4", "fp8-block")
 
 
-def noise(dtype: torch.dtype, rows: int, cols: int) -> torch.Tensor:
+def noise(name: str, rows: int, cols: int) -> torch.Tensor:
     """Positive and finite in every float type."""
+    dtype = getattr(torch, name)
     size = (rows, cols * dtype.itemsize)
     return torch.randint(1, 120, size, dtype=torch.uint8, device="cuda").view(dtype)
 
 
-def sources(n: int, k: int) -> dict[str, Callable[[], Parts]]:
-    """Each name starts with its convention."""
-
-    def groups() -> Parts:
-        return {
-            "qzeros": noise(torch.int32, k // 128, n // 8),
-            "scales": noise(torch.float16, k // 128, n),
-        }
-
-    def gptq() -> Parts:
-        return {"qweight": noise(torch.int32, k // 8, n), **groups()}
-
-    def small_floats(group: int) -> Parts:
-        return {"codes": noise(torch.uint8, n, k // 2), "scales": noise(torch.uint8, n, k // group)}
-
-    return {
-        "gptq": gptq,
-        "gptq act-order": lambda: {**gptq(), "g_idx": torch.randperm(k, device="cuda") // 128},
-        "awq": lambda: {"qweight": noise(torch.int32, k, n // 8), **groups()},
-        "pack-quantized": lambda: {
-            "weight_packed": noise(torch.int32, n, k // 8),
-            "weight_scale": noise(torch.bfloat16, n, k // 128),
-            "weight_shape": (n, k),
-            "bits": 4,
-        },
-        "nvfp4": lambda: {**small_floats(16), "global_scale": torch.ones(1, device="cuda")},
-        "mxfp4": lambda: small_floats(32),
-        "fp8-block": lambda: {
-            "codes": noise(torch.float8_e4m3fn, n, k),
-            "scales": noise(torch.float32, n // 128, k // 128),
-        },
-    }
+def on_gpu(part: Any) -> Any:
+    return torch.from_numpy(part).cuda() if isinstance(part, np.ndarray) else part
 
 
 def size_of(parts: Parts) -> int:
@@ -64,7 +37,8 @@ def size_of(parts: Parts) -> int:
 def a_gigabyte(name: str) -> Iterator[Parts]:
     shapes, total = itertools.cycle(SHAPES), 0
     while total < GB:
-        parts = sources(*next(shapes))[name]()
+        made = sources(*next(shapes), noise)[name]()
+        parts = {key: on_gpu(part) for key, part in made.items()}
         total += size_of(parts)
         yield parts
 
@@ -106,7 +80,7 @@ def measure(name: str) -> str:
 def main() -> None:
     print(f"ms a GB on {torch.cuda.get_device_name()}")
     print(f"{'':16}{'out=':>12}{'allocating':>12}{'from host':>12}")
-    for name in sources(*SHAPES[0]):
+    for name in SOURCES:
         print(measure(name), flush=True)
 
 
