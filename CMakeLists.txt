@@ -14,6 +14,7 @@ option(NYBBLE_BUILD_PYTHON "Build the Python package; needs nanobind" OFF)
 set(NYBBLE_ONNXRUNTIME OFF CACHE STRING "Build the ONNX Runtime plugin: AUTO, ON or OFF")
 option(NYBBLE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(NYBBLE_WERROR "Treat compiler warnings as errors" OFF)
+option(NYBBLE_PRECOMPILED_HEADERS "Parse common headers once; defeats a compiler cache" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)
   option(BUILD_SHARED_LIBS "Build nybble as a shared library" ON)
@@ -36,6 +37,7 @@ add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-We
 
 include(cmake/dependencies.cmake)
 include(cmake/optional_part.cmake)
+include(cmake/precompiled_headers.cmake)
 include(cmake/cuda.cmake)
 include(cmake/xe.cmake)
 add_subdirectory(src)

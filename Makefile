@@ -10,6 +10,8 @@
 #   make test-blackwell      on such a GPU, verify and time the block-scaled kernel
 #   make test-xe             run the Intel GPU kernels on the CPU, and check their machine code
 #   make bench-xe            verify and time them on an Intel GPU
+#   make test-sanitizers     run the CPU tests under ASan, UBSan and TSan
+#   make test-subproject     build the examples with nybble as a static subproject
 #   make test-windows        build the CPU library with MinGW, and run its tests under Wine
 #   make test-oracles        test with the formats' libraries, torch and ONNX Runtime; installs 6 GB
 #   make lint                check format and style;  make format  mends the former
@@ -21,9 +23,9 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.venv/cuda/bin:$(PATH):/usr/local/c
 
 PRESET ?= release
 has_gpu = $(wildcard /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so)
-CUDA ?= $(if $(filter generic sanitize,$(PRESET)),OFF,$(if $(has_gpu)$(filter plain-gpu,$(PRESET)),ON,OFF))
+CUDA ?= $(if $(filter generic sanitize%,$(PRESET)),OFF,$(if $(has_gpu)$(filter plain-gpu,$(PRESET)),ON,OFF))
 # Whether the tests include the Python package's. A stock Python cannot load a sanitized module.
-PYTHON_PACKAGE ?= $(if $(filter sanitize,$(PRESET)),OFF,ON)
+PYTHON_PACKAGE ?= $(if $(filter sanitize%,$(PRESET)),OFF,ON)
 # A compiler process may take 1.5 GB.
 JOBS ?= $(shell awk -v cpus=$$(nproc) '/MemAvailable/ { n = int($$2 / 1500000); \
                 print (n < 1 ? 1 : n < cpus ? n : cpus) }' /proc/meminfo)
@@ -39,7 +41,7 @@ configure = cmake --preset $(PRESET) --log-level=WARNING -DNYBBLE_CUDA=$(CUDA) \
             $(if $(filter ON,$(2)),-DPython_EXECUTABLE="$$(command -v python3)") $(OPTIONS) > /dev/null
 
 .PHONY: build demo test test-gpu test-emulated test-cuda-emulated test-sass test-blackwell test-xe \
-        bench-xe test-windows test-oracles build-tests lint format clean
+        bench-xe test-sanitizers test-subproject test-windows test-oracles build-tests lint format clean
 
 build:
 	@scripts/setup.sh build $(toolkit)
@@ -118,6 +120,21 @@ bench-xe:
 	NYBBLE_REQUIRE_XE=1 $(ctest) -R '^xe.gpu'
 	$(nybble) bench --device xe --formats int4-g128,int4-g128-zp,int8-g128,nf4,mxfp4,nvfp4 \
 	  --shapes 4096x4096,14336x4096 --m 1,8,64,512,2048
+
+# For what is compiled anew, with little optimization: Clang does that soonest.
+quickly = -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22 -DCMAKE_CXX_COMPILER_LAUNCHER= \
+          -DNYBBLE_PRECOMPILED_HEADERS=ON -DNYBBLE_FORCE_GENERIC=ON -DNYBBLE_CUDA=OFF -DNYBBLE_XE=OFF
+
+test-sanitizers:
+	@scripts/setup.sh build test clang
+	@scripts/sanitize.sh $(JOBS) $(quickly) $(OPTIONS)
+
+test-subproject: folder = build-subproject
+test-subproject:
+	@scripts/setup.sh build clang
+	@cmake -S tests/subproject -B $(folder) -G Ninja --log-level=WARNING $(quickly) $(OPTIONS) > /dev/null
+	@cmake --build $(folder) -j $(JOBS)
+	$(ctest)
 
 test-windows:
 	@scripts/setup.sh build windows

@@ -23,5 +23,11 @@ export PATH=$build/bin:$PATH PYTHONPATH=$build/python
 pytest=("$environment/bin/python" -m pytest -q -p no:cacheprovider --disable-warnings "${@:2}")
 
 # In two processes, as the tests of nybble.torch hide the other libraries and need torch.compile.
-"${pytest[@]}" tests/oracles tests/onnxruntime tests/python/test_torch.py
-"${pytest[@]}" tests/torch
+# They run at once, so their idle threads must not spin.
+export OMP_WAIT_POLICY=passive
+"${pytest[@]}" tests/torch > "$build/torch_tests.log" 2>&1 &
+status=0
+"${pytest[@]}" tests/oracles tests/onnxruntime tests/python/test_torch.py || status=1
+wait $! || status=1
+cat "$build/torch_tests.log"
+exit "$status"

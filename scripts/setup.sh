@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what this machine lacks for the named jobs: build, cuda, xe, test, blackwell, emulation,
-# windows, lint, python, ci.
+# windows, clang, lint, python, ci.
 # System packages come from apt. What the system has too old, or not at all, comes from PyPI and
 # goes into .venv, which the Makefile puts on the PATH. With nothing lacking it uses neither the
 # network nor root.
@@ -128,6 +128,13 @@ set_up_windows() {
   has x86_64-w64-mingw32-g++-posix || apt_install g++-mingw-w64-x86-64-posix
   has wine || apt_install wine wine64
   [[ -d /usr/src/googletest ]] || apt_install googletest
+}
+
+set_up_clang() {
+  if ! has clang++-22 || [[ ! -d $(clang++-22 -print-resource-dir)/lib ]] ||
+    ! CXX=clang++-22 has_header omp.h; then
+    apt_install clang-22 libclang-rt-22-dev libomp-22-dev
+  fi
 }
 
 set_up_ci() { has ccache || apt_install ccache; }

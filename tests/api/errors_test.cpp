@@ -8,6 +8,7 @@
 #include <limits>
 #include <vector>
 
+#include "format/values.hpp"
 #include "nybble/device_group.hpp"
 #include "nybble/error.hpp"
 #include "nybble/experts.hpp"
@@ -19,16 +20,7 @@ namespace {
 
 testing::AssertionResult refused(const std::function<void()>& call, std::string_view cause,
                                  ErrorKind kind = ErrorKind::invalid_argument) {
-  try {
-    call();
-  } catch (const Error& error) {
-    if (error.kind() == kind && std::string(error.what()).find(cause) != std::string::npos) {
-      return testing::AssertionSuccess();
-    }
-    return testing::AssertionFailure()
-           << "error of kind " << static_cast<int>(error.kind()) << ": " << error.what();
-  }
-  return testing::AssertionFailure() << "no error";
+  return test::refuses(call, {std::string(cause)}, kind);
 }
 
 /// A valid problem of [3,64] by [8,64], for a test to spoil.
