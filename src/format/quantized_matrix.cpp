@@ -59,9 +59,21 @@ void check_permutation(const MatrixSpec& spec, const Planes& planes) {
 }
 
 /// What kernels rely on, and a spec cannot say.
+/// Kernels and checkpoints take the scales of a block's first row for all of it.
+void check_shared_scales(const MatrixSpec& spec, const Planes& planes) {
+  const Grid scales(planes.scales, spec.rows);
+  const int height = spec.format.scale_rows;
+  for (std::int64_t row = 0; row < spec.rows; ++row) {
+    require(row % height == 0 || std::ranges::equal(scales.row(row), scales.row(row - 1)), "rows ",
+            row - 1, " and ", row, " have different scales; expected each block of ", height,
+            " rows to share them");
+  }
+}
+
 void check_values(const MatrixSpec& spec, const Planes& planes) {
   const Format& format = spec.format;
   if (spec.permuted_cols != 0) check_permutation(spec, planes);
+  if (format.scale_rows > 1 && is_float(format.scale)) check_shared_scales(spec, planes);
   if (format.offset == Offset::zero_point) {
     const int largest = std::ranges::max(planes.offsets);
     require(largest < (1 << format.bits), "a zero point is ", largest, "; expected less than ",

@@ -123,6 +123,14 @@ class RandomPlanes {
   std::mt19937_64 engine_;
 };
 
+void repeat_shared_scales(const MatrixSpec& spec, const MutablePlanes& planes) {
+  const Grid scales(planes.scales, spec.rows);
+  for (std::int64_t row = 0; row < spec.rows; ++row) {
+    if (row % spec.format.scale_rows != 0)
+      std::ranges::copy(scales.row(row - 1), scales.row(row).begin());
+  }
+}
+
 }  // namespace
 
 QuantizedMatrix random_matrix(const MatrixSpec& spec, std::uint64_t seed) {
@@ -136,6 +144,7 @@ QuantizedMatrix random_matrix(const MatrixSpec& spec, std::uint64_t seed) {
                 random.fill_groups(row);
               }
             });
+            repeat_shared_scales(spec, planes);
           }};
 }
 
