@@ -61,7 +61,8 @@ TEST(Choice, EveryFormatHasAPlanForGroupsThatFitsTheDevice) {
         const Plan plan =
             choose(gpu, group_job(family.spec(1536, 2048), DType::bf16, m, m, 128, false));
         EXPECT_TRUE(plan.grouped && plan.tiling.splits == 1) << plan.name();
-        EXPECT_EQ(plan.loop, gpu.architecture == 90 && m > 1 ? Loop::wgmma : Loop::mma) << family;
+        const bool has_tile = m > 1 || !kSchemes.at(plan.scheme).scheme.is_general();
+        EXPECT_EQ(plan.loop, gpu.architecture == 90 && has_tile ? Loop::bulk : Loop::mma) << family;
         EXPECT_GE(resident_blocks(gpu, plan), 1) << plan.name();
       }
     }

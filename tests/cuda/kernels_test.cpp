@@ -67,8 +67,10 @@ void expect_grouped_candidates_right(const Case& test, int typical, std::size_t 
   auto* integers = static_cast<std::int32_t*>(memory.data());
   copy(test_device(), integers, offsets.data(), sizeof offsets);
   const ExpertProblem problem = {dense.a, &packed, dense.d, {test.m, 1, 1, integers}};
+  const Buffer workspace(test_device(), kExpertWorkspaceBytes);
+  const Options options{.workspace = {static_cast<std::byte*>(workspace.data()), workspace.size()}};
   expect_plans_right(product, group_job(spec, test.a, typical, typical, 1, false), sample,
-                     [&](const Plan& plan) { run_experts(gpu(), plan, problem, {}); });
+                     [&](const Plan& plan) { run_experts(gpu(), plan, problem, options); });
 }
 
 TEST(Plans, EveryShapeOfTeamsIsRight) {
@@ -113,7 +115,7 @@ TEST(Plans, EveryFamilyIsRightWithKCutInManyWays) {
 }
 
 TEST(Plans, EveryShapeOfTeamsIsRightInAGroup) {
-  for (const int typical : {3, 16, 29, 131}) {
+  for (const int typical : {3, 8, 16, 29, 131}) {
     expect_grouped_candidates_right({.m = typical + 6, .n = 298, .k = 648, .a = DType::bf16},
                                     typical, 30);
   }
@@ -122,10 +124,15 @@ TEST(Plans, EveryShapeOfTeamsIsRightInAGroup) {
 TEST(Plans, EveryFamilyIsRightInAGroup) {
   for (const test::Family& family : test::all_families()) {
     expect_grouped_candidates_right({.family = family, .m = 19, .n = 70, .k = 768, .a = DType::f16},
-                                    16, 1);
+                                    8, 3);
     expect_grouped_candidates_right(
         {.family = family, .m = 70, .n = 70, .k = 768, .a = DType::bf16}, 200, 2);
   }
+}
+
+TEST(Plans, EveryHeightOfTileIsRightInAGroup) {
+  for (const int m : {33, 64, 75, 96, 107, 128, 450})
+    expect_grouped_candidates_right({.m = m, .n = 300, .k = 200, .a = DType::bf16}, 200, 1);
 }
 
 // Blocks look through 128 members at a time, and take many items each.
@@ -181,6 +188,45 @@ TEST(Plans, FastPrecisionInFp8KeepsItsBound) {
                   .d = DType::bf16,
                   .scaled_a = test::Scaling{format}});
   }
+}
+
+TEST(Fp8Loop, KeepsTheBoundOfAnyResult) {
+  if (!gpu().capabilities().has_fp8_loop) GTEST_SKIP() << "only Hopper has it";
+  const auto expect_right = [](const Case& test) {
+    Product product(test);
+    EXPECT_THAT(kernel_name(product.problem()), testing::HasSubstr("/fp8-wgmma/")) << test;
+    EXPECT_TRUE(product.run_and_verify());
+  };
+  using test::Scaling;
+  for (const char* a : {"fp8", "fp8-g256", "fp8-block"}) {
+    for (const char* b : {"fp8", "fp8-block"})
+      expect_right({.family = {b}, .m = 270, .n = 2070, .k = 1168, .scaled_a = Scaling{a}});
+  }
+  for (const DType d : {DType::f32, DType::bf16}) {
+    expect_right({.family = {"fp8"},
+                  .m = 129,
+                  .n = 4100,
+                  .k = 4352,
+                  .d = d,
+                  .outliers = true,
+                  .scaled_a = Scaling{"fp8"}});
+  }
+  // Blocks that take several tiles, and the kernels around the loop.
+  expect_right({.family = {"fp8", RowFactor::multiplies},
+                .m = 2100,
+                .n = 2200,
+                .k = 128,
+                .d = DType::f16,
+                .beta = 1,
+                .activation = Activation::relu,
+                .device_rows = 2000,
+                .scaled_a = Scaling{"fp8"}});
+  expect_right({.m = 260,
+                .n = 2080,
+                .k = 256,
+                .scaled_a = Scaling{"fp8-g128"},
+                .scaled_b = Scaling{"fp8-block"},
+                .scaled_d = Scaling{"mxfp8"}});
 }
 
 TEST(Plans, BlocksThatTakeManyUnevenTilesAreRight) {

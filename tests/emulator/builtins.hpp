@@ -105,6 +105,9 @@ inline int __ffs(unsigned bits) { return bits != 0 ? std::countr_zero(bits) + 1 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return nybble::emulator::permute(low, high, selector & 0x7777);
 }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
+  return static_cast<unsigned>((((std::uint64_t{high} << 32) | low) << (shift % 32)) >> 32);
+}
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return static_cast<unsigned>(((std::uint64_t{high} << 32) | low) >> (shift % 32));
 }

@@ -20,11 +20,14 @@ namespace {
 
 constexpr std::size_t kStackBytes = 64 << 10;
 constexpr int kBarriers = 16;
+constexpr std::size_t kCopiesOfAStage = 8192;
 
 struct Copy {
   std::span<std::byte> to;
   std::span<const std::byte> from;
   int group;
+
+  void land() const { std::fill(std::ranges::copy(from, to.begin()).out, to.end(), std::byte{0}); }
 };
 
 struct Thread {
@@ -72,10 +75,29 @@ struct Barrier {
   Queue waiting;
 };
 
+struct Phases {
+  std::uint32_t address = 0;
+  int arrivals = 0;
+  int missing_arrivals = 0;
+  int missing_bytes = 0;
+  int parity = 0;
+  std::vector<Copy> copies;
+  Queue waiting;
+
+  void start(int next_parity) {
+    missing_arrivals = arrivals;
+    missing_bytes = 0;
+    parity = next_parity;
+    copies.clear();
+    waiting = {};
+  }
+};
+
 struct Block {
   int alive = 0;
   std::array<Warp, 32> warps{};
   std::array<Barrier, kBarriers> barriers{};
+  std::size_t mbarriers = 0;
   std::span<std::byte> shared;
 };
 
@@ -84,6 +106,7 @@ const Kernel* running_kernel;
 void* const* running_parameters;
 bool backwards;
 Block block;
+std::array<Phases, 32> mbarriers;  // They keep their memory, as tests count allocations.
 std::vector<std::unique_ptr<Thread>> pool;
 Queue ready;
 Thread* current;
@@ -149,6 +172,20 @@ Barrier& count_arrival(int index, int threads) {
     fault("barrier %d expects both %d and %d threads", index, barrier.expected, threads);
   barrier.expected = threads;
   return barrier;
+}
+
+Phases& phases_at(std::uint32_t barrier) {
+  for (Phases& phases : std::span(mbarriers).first(block.mbarriers)) {
+    if (phases.address == barrier) return phases;
+  }
+  fault("the mbarrier at %u was never initialized", barrier);
+}
+
+void try_phase(Phases& phases) {
+  if (phases.missing_arrivals != 0 || phases.missing_bytes != 0) return;
+  for (const Copy& copy : phases.copies) copy.land();
+  while (!phases.waiting.empty()) ready.push_back(phases.waiting.pop());
+  phases.start(phases.parity ^ 1);
 }
 
 /// Nobody waits for a thread that has exited.
@@ -272,8 +309,37 @@ void finish_copies(int pending_groups) {
   std::vector<Copy>& copies = current->copies;
   auto copy = copies.begin();
   for (; copy != copies.end() && copy->group < current->open_group - pending_groups; ++copy)
-    std::fill(std::ranges::copy(copy->from, copy->to.begin()).out, copy->to.end(), std::byte{0});
+    copy->land();
   copies.erase(copies.begin(), copy);
+}
+
+void initialize_phases(std::uint32_t barrier, int arrivals) {
+  if (barrier % 8 != 0) fault("misaligned mbarrier at %u", barrier);
+  Phases& phases = mbarriers.at(block.mbarriers++);
+  phases.address = barrier;
+  phases.arrivals = arrivals;
+  phases.copies.reserve(kCopiesOfAStage);
+  phases.start(0);
+}
+
+void arrive_in_phase(std::uint32_t barrier, int expected_bytes) {
+  Phases& phases = phases_at(barrier);
+  if (phases.missing_arrivals-- == 0) fault("the mbarrier at %u gets too many arrivals", barrier);
+  phases.missing_bytes += expected_bytes;
+  try_phase(phases);
+}
+
+void leave_copies_to_phase(std::uint32_t barrier, int bytes) {
+  Phases& phases = phases_at(barrier);
+  phases.copies.insert(phases.copies.end(), current->copies.begin(), current->copies.end());
+  current->copies.clear();
+  phases.missing_bytes -= bytes;
+  try_phase(phases);
+}
+
+void await_phase(std::uint32_t barrier, int parity) {
+  for (Phases& phases = phases_at(barrier); phases.parity == parity; suspend())
+    phases.waiting.push_back(*current);
 }
 
 }  // namespace nybble::emulator

@@ -73,4 +73,11 @@ void start_copy(std::span<std::byte> to, std::span<const std::byte> from);
 void commit_copies();
 void finish_copies(int pending_groups);
 
+// An `mbarrier` at a shared address. A phase ends with its last arrival and its last expected byte.
+void initialize_phases(std::uint32_t barrier, int arrivals);
+void arrive_in_phase(std::uint32_t barrier, int expected_bytes);
+/// The thread's copies so far land when the phase ends, and count as so many of its `bytes`.
+void leave_copies_to_phase(std::uint32_t barrier, int bytes);
+void await_phase(std::uint32_t barrier, int parity);
+
 }  // namespace nybble::emulator

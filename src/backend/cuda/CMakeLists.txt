@@ -33,6 +33,10 @@ set(has_scaled_loop false)
 if(NYBBLE_BLOCK_SCALED_GEMM AND NYBBLE_SCALED_ARCHITECTURES AND formats MATCHES "^$|nvfp4|mxfp")
   set(has_scaled_loop true)
 endif()
+set(has_fp8_loop false)
+if(NYBBLE_BLOCK_SCALED_GEMM AND NYBBLE_HAS_TMA AND formats MATCHES "^$|(^|;)fp8")
+  set(has_fp8_loop true)
+endif()
 configure_file(built_schemes.hpp.in built_schemes.hpp @ONLY)
 
 target_sources(nybble_objects PRIVATE
@@ -40,6 +44,7 @@ target_sources(nybble_objects PRIVATE
   choose.cpp
   cost_model.cpp
   experts.cpp
+  fp8_launch.cpp
   gpu.cpp
   groups.cpp
   image_packing.cpp
@@ -95,10 +100,13 @@ foreach(scheme IN LISTS schemes)
   if(NYBBLE_HAS_TMA)
     nybble_add_kernels(nybble_tma_${scheme} tma_loop.cu 90a-real NYBBLE_SCHEME="${scheme}")
   endif()
-  if(NYBBLE_HAS_WGMMA)
-    nybble_add_kernels(nybble_wgmma_${scheme} wgmma_loop.cu 90a-real NYBBLE_SCHEME="${scheme}")
+  if(NYBBLE_HAS_BULK)
+    nybble_add_kernels(nybble_bulk_${scheme} bulk_loop.cu 90a-real NYBBLE_SCHEME="${scheme}")
   endif()
 endforeach()
+if(has_fp8_loop)
+  nybble_add_kernels(nybble_fp8_loop fp8_loop.cu 90a-real)
+endif()
 if(has_scaled_loop)
   nybble_add_kernels(nybble_scaled_loop scaled_loop.cu "${NYBBLE_SCALED_ARCHITECTURES}")
 endif()

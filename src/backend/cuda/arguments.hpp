@@ -232,10 +232,11 @@ struct KernelShape {
   bool grouped = false;  ///< Then addresses are no constants, and take registers.
   bool f32 = false;      ///< A is f32, as `kF32Parts` tiles of bf16 for each of B's.
 
-  /// A wgmma takes as long to issue for 8 tokens as for 32, and more than twice an mma.sync.
-  [[nodiscard]] constexpr bool uses_wgmma() const {
-    return loop == Loop::wgmma || (loop == Loop::tma && tokens >= 32);
+  [[nodiscard]] constexpr bool has_producers() const {
+    return loop == Loop::tma || loop == Loop::bulk;
   }
+  /// A wgmma takes as long to issue for 8 tokens as for 32, and more than twice an mma.sync.
+  [[nodiscard]] constexpr bool uses_wgmma() const { return has_producers() && tokens >= 32; }
   [[nodiscard]] constexpr bool uses_fp8() const { return tokens == kFp8Tokens; }
   /// The lines of `kLineBytes` that a token has in a tile.
   [[nodiscard]] constexpr int token_lines() const { return uses_fp8() ? 1 : 2 * parts(); }
@@ -259,6 +260,7 @@ struct KernelShape {
     return std::max(round_up(wanted, kHeightStep), lowest_height());
   }
   [[nodiscard]] constexpr int lowest_height() const {
+    if (loop == Loop::bulk && tokens == 128) return 32;
     return loop == Loop::tma && tokens >= 128 && !uses_fp8() ? tokens - 64 : tokens;
   }
   /// Units of sums that a warp finishes together, so that their latencies overlap.
@@ -268,8 +270,9 @@ struct KernelShape {
   }
   /// The highest tiles need the registers that a whole warpgroup of producers gives up.
   [[nodiscard]] constexpr int producer_warps() const {
-    if (loop != Loop::tma) return 0;
-    return tokens >= 128 ? 4 : 1;
+    if (!has_producers()) return 0;
+    if (tokens >= 128) return 4;
+    return loop == Loop::bulk ? 2 : 1;
   }
   /// What each consumer then has.
   [[nodiscard]] constexpr int consumer_registers() const {
@@ -282,11 +285,11 @@ struct KernelShape {
     if (f32) return 20;
     if (loop == Loop::mma && grouped && tokens == 32) return 12;
     if (loop == Loop::mma) return tokens <= 16 ? 20 : 512 / tokens;
-    if (loop == Loop::wgmma) return tokens == 128 ? 16 : 20;
     if (uses_fp8()) return 12;
     if (tokens == 192) return 16;
     const bool one_scale = scheme.scale_steps == kTileSteps;
-    if (tokens == 8) return one_scale ? 32 : 24;
+    if (tokens == 8 && one_scale) return 32;
+    if (tokens == 8) return loop == Loop::bulk ? 28 : 24;
     return tokens <= 32 && one_scale ? 24 : 20;
   }
 };

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backend/cuda/experts.hpp"
+#include "backend/cuda/fp8_launch.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/groups.hpp"
 #include "backend/cuda/image_packing.hpp"
@@ -98,6 +99,8 @@ class CudaBackend final : public Backend, public TensorPacker, public Tuner {
                                         const Options& options) const override {
     if (scaled_route_of(gpu_, problem, options))
       return name_of(scaled_loop_name(Pattern::of(problem)));
+    if (takes_fp8_loop(gpu_.capabilities(), problem, options))
+      return name_of(std::string(kFp8LoopName));
     return name_of(gpu_.plan_for(problem, options).name());
   }
   [[nodiscard]] std::size_t workspace_size(std::span<const Problem> problems,
@@ -124,7 +127,7 @@ class CudaBackend final : public Backend, public TensorPacker, public Tuner {
   }
   [[nodiscard]] std::size_t workspace_size(const ExpertProblem& /*problem*/,
                                            const Options& /*options*/) const override {
-    return 0;
+    return kExpertWorkspaceBytes;
   }
   void matmul(const ExpertProblem& problem, const Options& options) const override {
     const TraceRange range("nybble::matmul");

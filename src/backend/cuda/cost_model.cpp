@@ -31,6 +31,11 @@ double combined(std::initializer_list<double> limits) {
   return std::cbrt(sum);
 }
 
+double weight_count(const Job& job) {
+  return static_cast<double>(job.b.rows) * static_cast<double>(job.b.stored_cols()) *
+         std::max(job.members, 1);
+}
+
 /// The work of the multiprocessor that has the most.
 struct Load {
   double items;     ///< Tiles of D, or shares of them.
@@ -56,6 +61,35 @@ struct Load {
   }
 };
 
+/// The bulk loop's blocks take many short items. Its constants were fitted to products of experts.
+double estimate_bulk_time(const Capabilities& gpu, const Job& job, const Plan& plan) {
+  constexpr double kLaunch = 3.8;  // Microseconds, as the next three.
+  constexpr double kItem = 1.3;
+  constexpr double kRingMegabyte = 4.3;  // The first items' loads queue behind each other's.
+  constexpr double kWeightMegabyte = 0.40;
+  constexpr double kStripClocks = 22;   // Clocks, beside those that decode.
+  constexpr double kWgmmaClocks = 5.9;  // For each token.
+  constexpr double kLoadClocks = 1000;
+  constexpr double kBusyScheduler = 0.92;  // For each clock of a warp's own.
+  constexpr double kLoneWarp = 1.5;
+
+  const Tiling& tiling = plan.tiling;
+  const KernelShape kernel = plan.kernel();
+  const Scheme& scheme = kSchemes.at(plan.scheme).scheme;
+  const int height = kernel.height_for(ceil_div(job.tokens, tiling.token_tiles));
+  const double warp = (kernel.warp_strips() * (decode_instructions(scheme) + kStripClocks)) +
+                      (kernel.uses_wgmma() ? kWgmmaClocks * height : 0);
+  const int warps = tiling.row_teams * tiling.k_teams * kernel.team_warps();
+  const double stage = combined({kBusyScheduler * ceil_div(warps, kSchedulers) * warp,
+                                 kLoneWarp * warp, kLoadClocks / (tiling.stages - 1)}) /
+                       kClocksPerMicrosecond;
+  const double rounds = std::ceil(static_cast<double>(tiling.row_tiles.pieces()) *
+                                  tiling.token_tiles / gpu.multiprocessors);
+  return kLaunch + (kRingMegabyte * tiling.stages * tiling.stage_bytes / kMegabyte) +
+         combined({rounds * ((tiling.depths.longest() * stage) + kItem),
+                   kWeightMegabyte * weight_count(job) * scheme.bits / 8 / kMegabyte});
+}
+
 }  // namespace
 
 const Costs& fitted_costs(Loop loop) {
@@ -67,11 +101,12 @@ const Costs& fitted_costs(Loop loop) {
                                  0.298, 9.75, 0.899, 19.7, 1.62, 0.151,  1.23,  2.74, 0.0919,
                                  0.261, 1.1,  0.19,  1.23, 30.6, 15.1,   0.651, 1.2,  0.493,
                                  3,     0.6,  0.1,   0.01, 0.2,  1.2,    20};
-  return loop == Loop::tma || loop == Loop::wgmma ? kTma : kMma;
+  return loop == Loop::tma ? kTma : kMma;
 }
 
 double estimate_time(const Capabilities& gpu, const Job& job, const Plan& plan,
                      const Costs& costs) {
+  if (plan.loop == Loop::bulk) return estimate_bulk_time(gpu, job, plan);
   const Tiling& tiling = plan.tiling;
   const KernelShape kernel = plan.kernel();
   const Scheme& scheme = kSchemes.at(plan.scheme).scheme;
@@ -106,8 +141,7 @@ double estimate_time(const Capabilities& gpu, const Job& job, const Plan& plan,
       kClocksPerMicrosecond;
 
   const double stages = load.items * tiling.depths.longest();
-  const double weights = static_cast<double>(job.b.rows) *
-                         static_cast<double>(job.b.stored_cols()) * std::max(job.members, 1);
+  const double weights = weight_count(job);
   const double weight_bytes =
       (scheme.bits / 8.0) + (static_cast<double>(tiling.window_bytes) * rings / tiling.k_teams /
                              (kTile.rows * kTile.cols));

@@ -43,9 +43,16 @@ void run_experts(const Gpu& gpu, const Plan& plan, const ExpertProblem& problem,
                   .weight_stride = static_cast<std::int64_t>(b.stride()),
                   .bias_stride = bias.rows != 0 ? bias.stride * size_of(bias.dtype) : 0};
   args.members = static_cast<int>(order.experts);
+  const Queue queue = gpu.queue(options.context);
+  // Where tiles differ in height, a fixed order leaves some blocks with much more than their share.
+  if (plan.loop == Loop::bulk && plan.kernel().uses_wgmma() && plan.tiling.token_tiles > 1 &&
+      !options.workspace.empty()) {
+    args.tickets = array_at<int>(options.workspace.data(), 0);
+    queue.launch(clearing_entry(), {1, 1, 1}, args.tickets);
+  }
   // Each expert that has tokens may leave all but one of a tile empty.
   const std::int64_t empty = std::min(order.experts, order.size()) * (item.tokens - 1);
-  launch_grouped_loop(gpu, gpu.queue(options.context), plan, problem.a.dtype, args,
+  launch_grouped_loop(gpu, queue, plan, problem.a.dtype, args,
                       (order.size() + empty) / item.tokens * row_tiles);
 }
 
@@ -54,7 +61,8 @@ void launch_sorting(const Gpu& gpu, const Queue& queue, const Routing& routing,
   const std::int64_t slots = std::max<std::int64_t>(order.size(), 1);
   const auto threads =
       static_cast<int>(std::clamp<std::int64_t>(round_up(slots, kLanes), 128, kMaxSortingThreads));
-  const std::int64_t chunk = round_up(ceil_div(slots, gpu.capabilities().multiprocessors), threads);
+  // A block's warps place their slots in turn, so few should have any.
+  const std::int64_t chunk = round_up(ceil_div(slots, gpu.capabilities().multiprocessors), 128);
   queue.launch(sorting_entry(), {ceil_div(slots, chunk), 1, threads}, routing, order,
                static_cast<int>(chunk));
 }

@@ -11,6 +11,9 @@ void launch_sorting(const Gpu& gpu, const Queue& queue, const Routing& routing,
                     const ExpertOrder& order);
 
 Job expert_job(const ExpertProblem& problem, const Options& options);
+/// For a count of the items taken. Without a workspace, blocks take them in a fixed order.
+inline constexpr std::size_t kExpertWorkspaceBytes = sizeof(int);
+
 void run_experts(const Gpu& gpu, const Plan& plan, const ExpertProblem& problem,
                  const Options& options);
 

@@ -7,6 +7,7 @@
 #include <cassert>
 #include <cstdlib>
 
+#include "backend/cuda/fp8_launch.hpp"
 #include "backend/cuda/kernel_table.hpp"
 #include "backend/cuda/runtime.hpp"
 #include "backend/cuda/scaled_launch.hpp"
@@ -48,6 +49,13 @@ std::uint32_t built_schemes(Loop loop) {
   return schemes;
 }
 
+/// Kernels can only share a multiprocessor if they divide its memory alike.
+void prefer_shared_memory(const void* kernel) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "loading a kernel");
+}
+
 cudaMemPool_t create_scratch_pool(int device) {
   cudaMemPoolProps properties{};
   properties.allocType = cudaMemAllocationTypePinned;
@@ -84,10 +92,16 @@ Gpu::Gpu(int index) : index_(index) {
   apply_forced_architecture(capabilities_, model_);
   const bool hopper = capabilities_.architecture == 90 && hardware == 90;
   if (hopper && built_schemes(Loop::tma) != 0) capabilities_.loop = Loop::tma;
-  capabilities_.has_wgmma_loop = hopper && built_schemes(Loop::wgmma) != 0;
+  capabilities_.has_bulk_loop = hopper && built_schemes(Loop::bulk) != 0;
+  if (capabilities_.has_bulk_loop) {
+    prefer_shared_memory(sorting_entry());
+    prefer_shared_memory(combining_entry());
+  }
   if (capabilities_.architecture >= 80) capabilities_.schemes = built_schemes(capabilities_.loop);
   if (capabilities_.loop == Loop::tma) count_clusters();
   capabilities_.has_scaled_loop = capabilities_.architecture / 10 == 12 && load_scaled_loop();
+  capabilities_.has_fp8_loop =
+      capabilities_.loop == Loop::tma && load_fp8_loop(capabilities_.shared_bytes);
   if (properties.memoryPoolsSupported != 0) scratch_pool_ = create_scratch_pool(index);
   tuning_cache_ = std::make_unique<TuningCache>(tuning_cache_path(model_, capabilities_));
 }
@@ -169,11 +183,7 @@ const void* Gpu::prepared_kernel(const Plan& plan, DType type) const {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                capabilities_.shared_bytes),
           "loading a kernel");
-    // Kernels can only share a multiprocessor if they divide its memory alike.
-    if (plan.loop == Loop::tma)
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                 cudaSharedmemCarveoutMaxShared),
-            "loading a kernel");
+    if (plan.kernel().has_producers()) prefer_shared_memory(kernel);
     prepared |= bit;
   }
   return kernel;

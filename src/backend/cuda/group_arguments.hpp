@@ -30,7 +30,13 @@ struct GroupArguments {
   int most_items;
   ItemShape item;
   Tiling tiling;
-  int item_at;  ///< Of the `GroupItem`, in shared memory.
+  int item_at;  ///< Of the `GroupItem` or the `Handover`, in shared memory.
+  /// If set, a count from 0 by which the bulk loop's blocks take items as they come free.
+  int* tickets;
+
+  [[nodiscard]] constexpr int token_tiles(int tokens) const {
+    return static_cast<int>(ceil_div<unsigned>(tokens, item.tokens));
+  }
 };
 
 /// An item, as a product of its own: `out` has only its tokens of D. A block keeps it in shared
@@ -42,10 +48,31 @@ struct alignas(16) GroupItem : Operands {
   int member;
   int earlier_items;  ///< Those of the members before it.
   int row_tile;
+  int first;  ///< Token of the member's, or position.
   int tokens;
-  bool a_is_usable;  ///< Its rows are aligned, and in the order of B's columns.
+  bool is_sole_reader;  ///< Of its weights.
+  bool a_is_usable;     ///< Its rows are aligned, and in the order of B's columns.
   std::array<const std::byte*, kMostTokens> token_rows;
 };
+
+/// What the bulk loop's producer and consumers share, beside the stages.
+struct Handover {
+  static constexpr int kItems = 2;
+  static constexpr int kMostRows = 256;
+
+  struct Item : GroupItem {
+    alignas(16) std::array<RowRange, kMostRows> ranges;
+  };
+
+  std::array<Item, kItems> items;
+  std::array<std::uint64_t, std::size_t{2} * kMaxTmaStages> stage_barriers;
+  std::array<std::uint64_t, std::size_t{2} * kItems> item_barriers;
+};
+
+/// The shared memory in which a grouped loop keeps its items.
+constexpr int item_bytes(Loop loop) {
+  return loop == Loop::bulk ? sizeof(Handover) : sizeof(GroupItem);
+}
 
 /// Members on their way from the host, as a kernel's parameters.
 struct Upload {
@@ -62,6 +89,7 @@ struct Tabulating {
   int count;
   Task* tasks;
   int* items;
+  int* tickets;  ///< Is cleared.
   /// If set, gets the items of members that are too small for tensor cores, in place of `items`.
   int* plain_items = nullptr;
 

@@ -14,18 +14,20 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr std::int64_t kMostItems = std::numeric_limits<int>::max();
+constexpr std::int64_t kMostItems = 1 << 30;  // Blocks count on beyond the last.
 
 /// Where the parts of a group's workspace start. The tasks come first.
 struct TableLayout {
   std::int64_t items;
   std::int64_t plain_items;
+  std::int64_t tickets;
   std::int64_t scratch;
 
   explicit TableLayout(std::int64_t count)
       : items(count * std::int64_t{sizeof(Task)}),
         plain_items(items + (count * std::int64_t{sizeof(int)})),
-        scratch(round_up(plain_items + (count * std::int64_t{sizeof(int)}), Buffer::kAlignment)) {}
+        tickets(plain_items + (count * std::int64_t{sizeof(int)})),
+        scratch(round_up(tickets + std::int64_t{sizeof(int)}, Buffer::kAlignment)) {}
 };
 
 /// The launches of one group, once its members are known to share a pattern and a route.
@@ -45,7 +47,8 @@ class GroupLaunch {
                .item = route.scaled_bits != 0 ? kScaledItem : plan_.item(),
                .count = count,
                .tasks = array_at<Task>(workspace_.data, 0),
-               .items = array_at<int>(workspace_.data, layout_.items)} {}
+               .items = array_at<int>(workspace_.data, layout_.items),
+               .tickets = array_at<int>(workspace_.data, layout_.tickets)} {}
 
   [[nodiscard]] std::byte* scratch() const { return workspace_.data + layout_.scratch; }
   [[nodiscard]] ItemShape item() const { return table_.item; }
@@ -80,7 +83,7 @@ class GroupLaunch {
   void run(const Extent& largest, std::int64_t most_items) const {
     const Route& route = table_.route;
     const Tasks tasks{{}, table_.tasks, table_.count};
-    launch_before_loop(gpu_, queue_, route, tasks, largest);
+    launch_before_loop(gpu_, queue_, table_.pattern, route, tasks, largest);
     if (route.scaled_bits != 0) {
       launch_scaled_loop(gpu_, queue_, table_.pattern, route, tasks, table_.items, most_items);
     } else {
@@ -96,6 +99,7 @@ class GroupLaunch {
     args.tasks = table_.tasks;
     args.items = table_.items;
     args.members = table_.count;
+    args.tickets = table_.tickets;
     launch_grouped_loop(gpu_, queue_, plan_, route.type, args, most_items);
     if (table_.plain_items != nullptr) {
       args.items = table_.plain_items;
@@ -317,13 +321,15 @@ void launch_grouped_loop(const Gpu& gpu, const Queue& queue, const Plan& plan, D
                          GroupArguments args, std::int64_t items) {
   const Capabilities& limits = gpu.capabilities();
   const int resident = plan.loop == Loop::plain ? kPlainGroupBlocks : resident_blocks(limits, plan);
+  // A multiprocessor's blocks. The bulk loop's stay, and take item after item.
+  const int each = plan.loop == Loop::bulk ? 1 : kMostWaves * resident;
   args.most_items = static_cast<int>(std::min(items, kMostItems));
   args.item = plan.item();
   args.tiling = plan.tiling;
-  args.item_at = plan.shared_bytes - static_cast<int>(sizeof(GroupItem));
+  args.item_at = plan.shared_bytes - item_bytes(plan.loop);
   queue.launch(gpu.prepared_kernel(plan, type),
-               {std::min<std::int64_t>(items, kMostWaves * resident * limits.multiprocessors), 1,
-                plan.threads, plan.shared_bytes},
+               {std::min<std::int64_t>(items, each * limits.multiprocessors), 1, plan.threads,
+                plan.shared_bytes},
                args);
 }
 

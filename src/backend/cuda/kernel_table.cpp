@@ -14,7 +14,7 @@ using Finders = std::array<Finder, kSchemes.size()>;
 template <Loop kLoop, std::size_t... kBuilt>
 constexpr Finders finders(std::index_sequence<kBuilt...> /*built*/) {
   Finders table{};
-  if constexpr (kLoop == Loop::mma || (kLoop == Loop::tma ? kBuiltTma : kBuiltWgmma)) {
+  if constexpr (kLoop == Loop::mma || (kLoop == Loop::tma ? kBuiltTma : kBuiltBulk)) {
     ((table[scheme_index(kBuiltSchemes[kBuilt])] =
           &scheme_kernel<kLoop, scheme_index(kBuiltSchemes[kBuilt])>),
      ...);
@@ -26,9 +26,9 @@ Finder finder(Loop loop, int scheme) {
   constexpr std::make_index_sequence<kBuiltSchemes.size()> kBuilt;
   static constexpr Finders kMma = finders<Loop::mma>(kBuilt);
   static constexpr Finders kTma = finders<Loop::tma>(kBuilt);
-  static constexpr Finders kWgmma = finders<Loop::wgmma>(kBuilt);
+  static constexpr Finders kBulk = finders<Loop::bulk>(kBuilt);
   if (loop == Loop::mma) return kMma.at(scheme);
-  return (loop == Loop::tma ? kTma : kWgmma).at(scheme);
+  return (loop == Loop::tma ? kTma : kBulk).at(scheme);
 }
 
 }  // namespace

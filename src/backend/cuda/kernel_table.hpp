@@ -20,10 +20,12 @@ const void* quantizing_entry();
 const void* reduction_entry();
 const void* packing_entry(bool table);
 const void* preparing_entry(bool table);
+const void* decoding_entry(bool table);
 const void* finishing_entry(bool table);
 const void* rounding_entry(bool table);
 const void* global_scale_entry();
 const void* tabulating_entry();
+const void* clearing_entry();
 const void* sorting_entry();
 const void* combining_entry();
 

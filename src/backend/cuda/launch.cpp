@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "backend/cuda/fp8_launch.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/kernel_table.hpp"
 #include "backend/cuda/scaled_launch.hpp"
@@ -126,6 +127,7 @@ std::size_t Gpu::workspace_size(const Problem& problem, const Options& options) 
 void Gpu::run(const Problem& problem, const Options& options) const {
   if (const auto route = scaled_route_of(*this, problem, options))
     return run_scaled(*this, *route, problem, options);
+  if (takes_fp8_loop(capabilities_, problem, options)) return run_fp8(*this, problem, options);
   run(plan_for(problem, options), problem, options);
 }
 
@@ -150,13 +152,9 @@ void Gpu::run(const Plan& plan, const Problem& problem, const Options& options) 
   const Workspace memory = workspace(task_bytes + scratch.size(), options);
   std::byte* loop_memory = memory.data + task_bytes;
 
-  Member member = full_member_of(problem);
-  member.scratch = memory.data;
-  Tasks tasks{};
-  fill_task(tasks.only, pattern, route, member);
-  if (problem.norm) tasks.only.preparing.norm = *problem.norm;
+  const Tasks tasks = task_of(problem, route, memory.data);
   const Extent extent{tokens, b.rows, b.stored_cols()};
-  launch_before_loop(*this, queue, route, tasks, extent);
+  launch_before_loop(*this, queue, pattern, route, tasks, extent);
 
   const Arguments args{.b = tasks.only.loop.b,
                        .a = prepare_activations(queue, tasks.only, route, plan.kernel().parts(),

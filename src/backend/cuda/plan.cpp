@@ -57,7 +57,7 @@ class Planner {
       for (const int k_teams : {1, 2, 3, 4, 6, 8, kMaxKTeams}) {
         const int warps = row_teams * k_teams * kernel_.team_warps();
         if (warps > most_warps || k_teams > layout_.tiles) break;
-        if (kernel_.loop == Loop::wgmma && k_teams > 1) break;
+        if (kernel_.grouped && kernel_.uses_wgmma() && k_teams > 1) break;
         if (job_.normalizes && warps < job_.tokens) continue;
         // Every scheduler should have a warp, unless the matrix is too small for that.
         if (warps < 4 && row_teams < teams_ && k_teams < layout_.tiles && !job_.batch_invariant)
@@ -75,16 +75,25 @@ class Planner {
       if (kernel_.loop == Loop::tma) {
         for (int sharers = 1; sharers <= most_sharers(plan.tiling); sharers *= 2)
           tma_plans(plan, sharers);
+      } else if (kernel_.loop == Loop::bulk) {
+        bulk_plans(plan);
       } else {
-        copying_plans(plan);
+        mma_plans(plan);
       }
     }
+  }
+
+  /// A group's members may have more tokens than the typical one.
+  [[nodiscard]] int stage_tokens(int token_tiles) const {
+    if (kernel_.trims_stages()) return std::min(kernel_.tokens, job_.tokens);
+    return kernel_.grouped ? kernel_.tokens
+                           : kernel_.height_for(ceil_div(job_.tokens, token_tiles));
   }
 
   /// A plan with all but its ring and its grid.
   [[nodiscard]] Plan start(int row_teams, int k_teams, int splits) const {
     const bool swizzled = kernel_.loop != Loop::mma;
-    const int stage_tiles = kernel_.loop == Loop::tma ? k_teams : 1;
+    const int stage_tiles = kernel_.has_producers() ? k_teams : 1;
     const int panels = row_teams * kernel_.team_panels();
     const int copies = std::max(job_.members, 1);
     Tiling tiling{.tokens = kernel_.tokens,
@@ -97,9 +106,7 @@ class Planner {
                   .row_tiles = Partition(teams_ * copies, ceil_div(teams_, row_teams) * copies),
                   .depths = Partition(static_cast<int>(ceil_div(layout_.tiles, stage_tiles)),
                                       splits * k_teams / stage_tiles)};
-    tiling.stage_tokens = kernel_.trims_stages()
-                              ? std::min(kernel_.tokens, job_.tokens)
-                              : kernel_.height_for(ceil_div(job_.tokens, tiling.token_tiles));
+    tiling.stage_tokens = stage_tokens(tiling.token_tiles);
     tiling.codes_at =
         tiling.stage_tokens *
         (swizzled ? stage_tiles * kernel_.token_lines() * kLineBytes : kernel_.token_pitch());
@@ -180,17 +187,29 @@ class Planner {
     visit_(plan);
   }
 
-  /// For the loops that use cp.async.
-  void copying_plans(Plan plan) const {
+  void mma_plans(Plan plan) const {
     Tiling& tiling = plan.tiling;
-    const int sums = kernel_.loop == Loop::mma
-                         ? sums_bytes(tiling.row_teams * kernel_.team_strips(), tiling.k_teams)
-                         : 0;
-    const int item = plan.grouped ? sizeof(GroupItem) : 0;
+    const int sums = sums_bytes(tiling.row_teams * kernel_.team_strips(), tiling.k_teams);
+    const int item = plan.grouped ? item_bytes(Loop::mma) : 0;
     for (const int stages : {2, 3, 4, kMaxMmaStages}) {
       tiling.stages = stages;
       plan.shared_bytes =
           table_bytes() + std::max(tiling.k_teams * stages * tiling.stage_bytes, sums) + item;
+      offer(plan);
+    }
+  }
+
+  void bulk_plans(Plan plan) const {
+    Tiling& tiling = plan.tiling;
+    if (!kSchemes[scheme_].scheme.fits(job_.b.format, tiling.k_teams * kTile.cols)) return;
+    tiling.direct = true;
+    const int sums = kernel_.uses_wgmma()
+                         ? 0
+                         : sums_bytes(tiling.row_teams * kernel_.team_strips(), tiling.k_teams);
+    for (const int stages : {2, 3, 4, 6, kMaxTmaStages}) {
+      tiling.stages = stages;
+      tiling.sums_at = stages * tiling.stage_bytes;
+      plan.shared_bytes = table_bytes() + tiling.sums_at + sums + item_bytes(Loop::bulk);
       offer(plan);
     }
   }
@@ -253,9 +272,9 @@ class Planner {
 
 Loop loop_for(const Capabilities& gpu, const Job& job, const Scheme& scheme) {
   if (job.members == 0) return gpu.loop;
-  // The wgmma loop has no low tiles, and nothing promises that the two instructions round alike.
-  const bool many = job.tokens > (scheme.is_general() ? 64 : 16);
-  return gpu.has_wgmma_loop && many && !job.batch_invariant ? Loop::wgmma : Loop::mma;
+  // Nothing promises that the bulk loop's two instructions round alike.
+  const bool has_tile = has_kernel(Loop::bulk, scheme, job.tokens <= 8 ? 8 : 128, true);
+  return gpu.has_bulk_loop && has_tile && !job.batch_invariant ? Loop::bulk : Loop::mma;
 }
 
 }  // namespace
@@ -283,7 +302,8 @@ std::ostream& operator<<(std::ostream& out, const Plan& plan) {
   const auto loop_name = [&] {
     if (plan.loop == Loop::plain) return "plain";
     if (plan.tiling.f32) return plan.loop == Loop::tma ? "tma-f32" : "mma-f32";
-    if (plan.loop != Loop::tma) return plan.loop == Loop::mma ? "mma" : "wgmma";
+    if (plan.loop == Loop::mma) return "mma";
+    if (plan.loop == Loop::bulk) return plan.kernel().uses_wgmma() ? "bulk-wgmma" : "bulk-mma";
     if (!plan.kernel().uses_wgmma()) return "tma-mma";
     return plan.kernel().uses_fp8() ? "tma-fp8" : "tma-wgmma";
   };

@@ -27,8 +27,9 @@ struct Capabilities {
   Loop loop = Loop::mma;      ///< For a single product.
   /// How many clusters of i blocks run at once, with a multiprocessor for each block.
   std::array<int, kMaxSplits + 1> clusters{};
-  bool has_wgmma_loop = false;
+  bool has_bulk_loop = false;
   bool has_scaled_loop = false;
+  bool has_fp8_loop = false;
 
   [[nodiscard]] bool has_dependent_launch() const { return architecture >= 90; }
 };

@@ -88,11 +88,8 @@ void run_scaled(const Gpu& gpu, Route route, const Problem& problem, const Optio
   const Workspace memory =
       gpu.workspace(TaskScratch(route, extent.m, ImageLayout(spec_of_b(problem))).size, options);
 
-  Member member = full_member_of(problem);
-  member.scratch = memory.data;
-  Tasks tasks{};
-  fill_task(tasks.only, pattern, route, member);
-  launch_before_loop(gpu, queue, route, tasks, extent);
+  const Tasks tasks = task_of(problem, route, memory.data);
+  launch_before_loop(gpu, queue, pattern, route, tasks, extent);
   launch_scaled_loop(gpu, queue, pattern, route, tasks, nullptr,
                      kScaledItem.count(extent.m, extent.n));
   launch_after_loop(gpu, queue, pattern, route, tasks, extent);

@@ -109,7 +109,7 @@ constexpr int scheme_index(std::string_view name) {
 
 /// The main loops: for any GPU, for any with tensor cores, and for Hopper, where one takes single
 /// products and the other groups.
-enum class Loop : std::uint8_t { plain, mma, tma, wgmma };
+enum class Loop : std::uint8_t { plain, mma, tma, bulk };
 
 /// The heights of activation tile that kernels are compiled for. The last multiplies in fp8, where
 /// a lower one would leave no time to decode.
@@ -118,9 +118,8 @@ inline constexpr std::array<int, 7> kTokenTiles = {8, 16, 32, 64, 128, 192, kFp8
 
 /// Kernels are rationed, and groups and the general schemes get fewer.
 constexpr bool has_kernel(Loop loop, const Scheme& scheme, int tokens, bool grouped) {
-  if (loop != Loop::mma && grouped != (loop == Loop::wgmma)) return false;
-  if (loop == Loop::wgmma)
-    return tokens == 128 || (!scheme.is_general() && (tokens == 32 || tokens == 64));
+  if (loop != Loop::mma && grouped != (loop == Loop::bulk)) return false;
+  if (loop == Loop::bulk) return tokens == 128 || (!scheme.is_general() && tokens == 8);
   if (grouped) return scheme.is_general() ? tokens == 32 : tokens == 16 || tokens == 64;
   if (loop == Loop::mma) return scheme.is_general() ? tokens == 8 || tokens == 32 : tokens <= 64;
   return scheme.is_general() ? tokens == 8 || tokens == 32 || tokens == 128 || tokens == 192 : true;

@@ -38,19 +38,31 @@ Member full_member_of(const Problem& problem) {
           problem.epilogue.c.dtype, problem.epilogue.bias.dtype,   nullptr};
 }
 
-void launch_before_loop(const Gpu& gpu, const Queue& queue, const Route& route, const Tasks& tasks,
-                        const Extent& extent) {
+Tasks task_of(const Problem& problem, const Route& route, std::byte* scratch) {
+  Member member = full_member_of(problem);
+  member.scratch = scratch;
+  Tasks tasks{};
+  fill_task(tasks.only, Pattern::of(problem), route, member);
+  if (problem.norm) tasks.only.preparing.norm = *problem.norm;
+  return tasks;
+}
+
+void launch_before_loop(const Gpu& gpu, const Queue& queue, const Pattern& pattern,
+                        const Route& route, const Tasks& tasks, const Extent& extent) {
   if (route.restages) {
-    const std::int64_t steps = std::max(extent.m, extent.n) * steps_in(extent.k);
-    queue.launch(scaled_entries().restaging, grid_for(gpu, steps, tasks.count), tasks);
+    const std::int64_t threads = std::max(extent.m, extent.n) * steps_in(extent.k);
+    queue.launch(scaled_entries().restaging, grid_for(gpu, threads, tasks.count), tasks);
   }
   if (route.packs) {
     const std::int64_t warps = round_up(extent.n, kTile.rows) / 2;
     queue.launch(packing_entry(tasks.table != nullptr), grid_for(gpu, warps * kLanes, tasks.count),
                  tasks);
   }
-  if (route.prepares) {
-    const std::int64_t steps = steps_in(round_up(extent.k, kTile.cols));
+  const std::int64_t steps = steps_in(round_up(extent.k, kTile.cols));
+  if (route.prepares && pattern.a.scaled && !route.factors && !route.keeps_codes) {
+    queue.launch(decoding_entry(tasks.table != nullptr),
+                 grid_for(gpu, extent.m * steps, tasks.count), tasks);
+  } else if (route.prepares) {
     const auto team = std::bit_ceil(std::min<std::size_t>(steps, kElementwiseThreads));
     queue.launch(preparing_entry(tasks.table != nullptr),
                  grid_for(gpu, extent.m * team, tasks.count), tasks);

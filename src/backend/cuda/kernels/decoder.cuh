@@ -87,7 +87,11 @@ class StripDecoder {
 
   StripDecoder() = default;
   NYBBLE_DEVICE StripDecoder(const Weights& b, int strip_row, const std::byte* pair_table)
-      : b_(&b), row_(lane_row(strip_row)), range_(b, row_), pair_table_(pair_table) {}
+      : StripDecoder(b, strip_row, b.row_ranges + strip_row, pair_table) {}
+  /// With a copy of the strip's `ranges`.
+  NYBBLE_DEVICE StripDecoder(const Weights& b, int strip_row, const RowRange* ranges,
+                             const std::byte* pair_table)
+      : b_(&b), row_(lane_row(strip_row)), range_(ranges + lane_row(0)), pair_table_(pair_table) {}
 
   /// What the lane's two rows' sums must be multiplied by.
   [[nodiscard]] NYBBLE_DEVICE float2 factors() const { return range_.factor; }
@@ -247,8 +251,8 @@ class StripDecoder {
   int row_;
   PairRange range_;
   const std::byte* pair_table_;
-  Terms owned_[kTermsPerLane];
-  Terms current_;
+  Terms owned_[kTermsPerLane] = {};
+  Terms current_ = {};
 };
 
 }  // namespace nybble::cuda

@@ -53,8 +53,15 @@ __global__ __launch_bounds__(kLanes) void tabulating_kernel(const __grid_constan
   for (int i = 0; i < min(kLanes, args.count - first); ++i)
     copy_words(args.tasks[first + i], tasks[i]);
   if (index >= args.count) return;
+  if (index == 0) *args.tickets = 0;
   args.items[index] = items.main;
   if (args.plain_items != nullptr) args.plain_items[index] = items.plain;
+}
+
+__global__ void clearing_kernel(int* const count) {
+  release_next_kernel();
+  await_previous_kernel();
+  *count = 0;
 }
 
 /// A stable counting sort. Each block counts all slots for itself, and then places its own share of
@@ -78,6 +85,7 @@ class Sorter {
     release_next_kernel();
     for (int key = thread_index(); key <= experts_; key += block_threads())
       next_[key] = rest_[key] = 0;
+    if (thread_index() < size_) prefetch_line(id_address(thread_index()));
     __syncthreads();
     await_previous_kernel();
     count();
@@ -89,6 +97,10 @@ class Sorter {
   }
 
  private:
+  [[nodiscard]] NYBBLE_DEVICE const void* id_address(int slot) const {
+    return static_cast<const std::int32_t*>(routing_.ids) +
+           (routing_.id_type == ElementType::i64 ? 2 * slot : slot);
+  }
   [[nodiscard]] NYBBLE_DEVICE int key_of(int slot) const {
     const int expert = expert_of(routing_, slot, experts_);
     return expert >= 0 ? expert : experts_;
@@ -113,13 +125,17 @@ class Sorter {
 
   /// One warp makes `next_` the position of the block's first slot with each key.
   NYBBLE_DEVICE void add_offsets() const {
-    for (int first = 0, before = 0; first <= experts_; first += kLanes) {
-      const int key = first + lane_index();
-      const int slots = key <= experts_ ? next_[key] + rest_[key] : 0;
-      const int offset = before + running_total(slots) - slots;
-      if (key <= experts_) next_[key] += offset;
-      if (key <= experts_ && blockIdx.x == 0) order_.offsets[key] = offset;
-      before = __shfl_sync(kAllLanes, offset + slots, kLanes - 1);
+    const int each = ceil_div(experts_ + 1, kLanes);
+    const int first = lane_index() * each;
+    const int end = min(first + each, experts_ + 1);
+    int slots = 0;
+    for (int key = first; key < end; ++key) slots += next_[key] + rest_[key];
+    int offset = running_total(slots) - slots;
+    for (int key = first; key < end; ++key) {
+      const int earlier = next_[key];
+      next_[key] = offset + earlier;
+      if (blockIdx.x == 0) order_.offsets[key] = offset;
+      offset += earlier + rest_[key];
     }
   }
 
@@ -222,6 +238,11 @@ NYBBLE_DEVICE void combine(const Combining& args, std::int64_t token, std::int64
 __global__ __launch_bounds__(kElementwiseThreads) void combining_kernel(
     const __grid_constant__ Combining args) {
   release_next_kernel();
+  if (thread_index() == 0) {
+    prefetch_line(args.positions + (std::int64_t{blockIdx.y} * args.top_k));
+    prefetch_line(FloatRow(args.weights, blockIdx.y).data);
+  }
+  touch(args);
   await_previous_kernel();
   const std::int64_t col = grid_thread() * args.thread_cols;
   if (col >= args.y.cols) return;
@@ -237,6 +258,7 @@ __global__ __launch_bounds__(kElementwiseThreads) void combining_kernel(
 }  // namespace
 
 const void* tabulating_entry() { return entry_of(&tabulating_kernel); }
+const void* clearing_entry() { return entry_of(&clearing_kernel); }
 const void* sorting_entry() { return entry_of(&sorting_kernel); }
 const void* combining_entry() { return entry_of(&combining_kernel); }
 

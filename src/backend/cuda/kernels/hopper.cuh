@@ -1,6 +1,7 @@
 #pragma once
 
-// Hopper's instructions: barriers in shared memory, tensor copies and clusters.
+// Hopper's instructions: barriers in shared memory, tensor copies and clusters. tests/emulator
+// holds a second body for those that the bulk loop uses.
 
 #include <cstdint>
 
@@ -26,6 +27,10 @@ struct Barrier {
   NYBBLE_DEVICE void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
+  }
+  /// Arrives once the thread's `cp.async`s so far are complete.
+  NYBBLE_DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
   NYBBLE_DEVICE void await(int parity) const {
     asm volatile(
@@ -74,6 +79,16 @@ NYBBLE_DEVICE std::uint64_t cache_policy(bool read_once) {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   }
   return policy;
+}
+
+/// Copies a multiple of 16 bytes into shared memory.
+NYBBLE_DEVICE void copy_bulk(std::uint32_t to, const void* from, int bytes, Barrier done,
+                             std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(done.address), "l"(policy)
+      : "memory");
 }
 
 /// Copies the map's box at (x, y, z) into shared memory, with zeros for what lies outside.

@@ -21,7 +21,6 @@ class Warp {
   using Decoder = StripDecoder<kScheme, kType>;
   static constexpr int kPanels = kShape.team_panels();
   static constexpr int kStrips = kShape.warp_strips();
-  static constexpr int kOctets = kShape.tokens / 8;
   static constexpr int kTileBytes = kScheme.map().tile_bytes();
   using Decoders = Decoder[kStrips];
   using Sums = float[kStrips][kShape.tokens / 2];
@@ -129,9 +128,10 @@ class Warp {
       }
     }
     if constexpr (kGrouped) {
-      copy_tokens(
-          args_, tile, ring + position, row_team_, tiling_.row_teams,
-          [](int token, int piece) { return (token * kShape.token_pitch()) + (piece * 16); });
+      TokenCopier(args_, row_team_, tiling_.row_teams)
+          .copy(tile, ring + position, [](int token, int line, int piece) {
+            return (token * kShape.token_pitch()) + (line * kLineBytes) + (piece * 16);
+          });
     } else {
 #pragma unroll
       for (int part = 0; part < kShape.parts(); ++part)
@@ -147,7 +147,7 @@ class Warp {
         static_cast<int>(max(min(a.row_bytes - at, std::int64_t{16}), std::int64_t{0}));
     const int first = (2 * row_team_) + (lane_index() / 16);
     const std::byte* from = a.data + ((first_token_ + first) * a.pitch) + (bytes > 0 ? at : 0);
-#pragma unroll(kOctets > 2 ? 4 : 1)
+#pragma unroll(kShape.tokens > 16 ? 4 : 1)
     for (int token = first; token < tokens_; token += 2 * tiling_.row_teams) {
       copy_up_to_16_async(stage + (token * kShape.token_pitch()) + (lane_index() % 16 * 16), from,
                           bytes);
@@ -198,38 +198,25 @@ class Warp {
   /// Adds up the k teams' sums, and writes them to D or, where K is split further, to the
   /// workspace.
   NYBBLE_DEVICE void finish(const Decoders& decoders, const Sums& sums) const {
-    constexpr int kUnits = kStrips * kOctets;
-    const int parts = tiling_.k_teams;
-    float4* units = reinterpret_cast<float4*>(rings_) + (row_team_ * kUnits * parts * kLanes);
-    __syncthreads();  // The sums take the rings' place.
-#pragma unroll
-    for (int unit = 0; unit < kUnits; ++unit) {
-      units[(((unit * parts) + k_team_) * kLanes) + lane_index()] =
-          unit_of(sums[unit / kOctets], unit % kOctets, Decoder::kSumScale,
-                  decoders[unit / kOctets].factors());
-    }
-    __syncthreads();
-
-    constexpr int kAtOnce = kShape.units_at_once();
-    const Writer writer(args_.out);
-#pragma unroll 1
-    for (int unit = k_team_ * kAtOnce; unit < kUnits; unit += parts * kAtOnce) {
-      const int strip = (first_panel_ * kTileStrips) + (unit / kOctets);
-      const int octet = (first_token_ / 8) + (unit % kOctets);
-      float4 totals[kAtOnce];
-      add_up(units + (unit * parts * kLanes), parts, totals);
+    const auto write = [&](int index, int first_octet, auto& totals) {
+      const int strip = (first_panel_ * kTileStrips) + index;
+      const int octet = (first_token_ / 8) + first_octet;
       if (kGrouped || tiling_.splits == 1) {
-        writer.write_units(writer.target(8 * octet, strip), totals);
-        continue;
+        const Writer writer(args_.out);
+        return writer.write_units(writer.target(8 * octet, strip), totals);
       }
       if constexpr (!kGrouped) {
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
+        for (int i = 0; i < kShape.units_at_once(); ++i) {
           if (strip * kStripRows >= args_.out.rows || 8 * (octet + i) >= args_.a.tokens) break;
           split_sums(args_, strip, octet + i)[(blockIdx.y * kLanes) + lane_index()] = totals[i];
         }
       }
-    }
+    };
+    // The sums take the rings' place, so the whole block waits.
+    join_k_teams<kShape>(
+        decoders, sums, array_at<float4>(rings_, 0), row_team_, k_team_, tiling_.k_teams,
+        [] { __syncthreads(); }, write);
   }
 
   const Work& args_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/decoder.cuh"
+#include "backend/cuda/kernels/epilogue.cuh"
 
 namespace nybble::cuda {
 
@@ -91,6 +92,32 @@ NYBBLE_DEVICE void multiply_with_mma(Decoder (&strips)[kStrips], Window window, 
       steps.template multiply_two<kStep>(strips, runs, sums, activations_at);
     });
   });
+}
+
+/// The warps of a row team add up their sums in shared `memory`, and share the writing:
+/// `write(strip, octet, totals)` gets some units of one of the team's strips. `sync` is a barrier
+/// for all who use that memory.
+template <KernelShape kShape, class Decoder, int kStrips, int kSums, class Sync, class Write>
+NYBBLE_DEVICE void join_k_teams(const Decoder (&strips)[kStrips],
+                                const float (&sums)[kStrips][kSums], float4* memory, int row_team,
+                                int k_team, int k_teams, Sync sync, Write write) {
+  constexpr int kOctets = kSums / 4;
+  constexpr int kUnits = kStrips * kOctets;
+  constexpr int kAtOnce = kShape.units_at_once();
+  float4* units = memory + (row_team * kUnits * k_teams * kLanes);
+  sync();
+#pragma unroll
+  for (int unit = 0; unit < kUnits; ++unit) {
+    units[(((unit * k_teams) + k_team) * kLanes) + lane_index()] = unit_of(
+        sums[unit / kOctets], unit % kOctets, Decoder::kSumScale, strips[unit / kOctets].factors());
+  }
+  sync();
+#pragma unroll 1
+  for (int unit = k_team * kAtOnce; unit < kUnits; unit += k_teams * kAtOnce) {
+    float4 totals[kAtOnce];
+    add_up(units + (unit * k_teams * kLanes), k_teams, totals);
+    write(unit / kOctets, unit % kOctets, totals);
+  }
 }
 
 }  // namespace nybble::cuda

@@ -8,6 +8,10 @@
 namespace nybble::cuda {
 namespace {
 
+/// A group's grid suits its largest member. Starting on a task costs a block as much as some turns.
+template <bool kTable>
+constexpr int kLeastTurns = kTable ? 8 : 1;
+
 /// Calls `work` with one part of each task that falls to this row of the grid. A single task is
 /// read from the kernel's parameters, which leaves registers for more threads.
 template <bool kTable, auto kPart, class Work>
@@ -47,6 +51,14 @@ __global__ __launch_bounds__(kElementwiseThreads, kTable ? 2 : 3) void preparing
   });
 }
 
+template <bool kTable>
+__global__ __launch_bounds__(kElementwiseThreads,
+                             kTable ? 4
+                                    : 5) void decoding_kernel(const __grid_constant__ Tasks tasks) {
+  for_each_task<kTable, &Task::preparing>(
+      tasks, [](const Preparing& args) { decode(args, kLeastTurns<kTable>); });
+}
+
 NYBBLE_DEVICE void finish(const Finishing& args) {
   const Writer writer(args.out);
   const int pairs = ceil_div(args.out.rows, 2);
@@ -69,10 +81,11 @@ __global__ __launch_bounds__(kElementwiseThreads) void finishing_kernel(
 }
 
 template <bool kTable>
-__global__ __launch_bounds__(kElementwiseThreads, kTable ? 2 : 4) void rounding_kernel(
+__global__ __launch_bounds__(kElementwiseThreads, kTable ? 3 : 4) void rounding_kernel(
     const __grid_constant__ Tasks tasks, const BlockQuantizer quantizer, const float top) {
-  for_each_task<kTable, &Task::rounding>(
-      tasks, [&](const Rounding& args) { round_to_codes(args, quantizer, top); });
+  for_each_task<kTable, &Task::rounding>(tasks, [&](const Rounding& args) {
+    round_to_codes(args, quantizer, top, kLeastTurns<kTable>);
+  });
 }
 
 /// A grid of one block does it all. A larger one has no workspace but the result, and so runs
@@ -101,6 +114,9 @@ const void* packing_entry(bool table) {
 }
 const void* preparing_entry(bool table) {
   return entry_of(table ? &preparing_kernel<true> : &preparing_kernel<false>);
+}
+const void* decoding_entry(bool table) {
+  return entry_of(table ? &decoding_kernel<true> : &decoding_kernel<false>);
 }
 const void* finishing_entry(bool table) {
   return entry_of(table ? &finishing_kernel<true> : &finishing_kernel<false>);

@@ -137,7 +137,7 @@ NYBBLE_DEVICE void multiply_strip(const Tokens& a) {
 
   const int strip = a.strip();
   const int warp = warp_index();
-  const PairRange range(args.b, lane_row(strip * kStripRows));
+  const PairRange range(args.b.row_ranges + lane_row(strip * kStripRows));
   const Writer writer(args.out);
   for (int first = static_cast<int>(blockIdx.y) * kPlainTokens; first < writer.tokens();
        first += static_cast<int>(gridDim.y) * kPlainTokens) {

@@ -7,6 +7,23 @@
 
 namespace nybble::cuda {
 
+/// A step's codes times `scale()`, which is called once they are on their way.
+template <class ScaleOf>
+NYBBLE_DEVICE FloatStep decode_step(const ScaledView& matrix, const CodeReader& reader,
+                                    std::int64_t row, int step, ScaleOf scale) {
+  FloatStep result;
+  with_bits(matrix.format.bits, [&](auto bits) {
+    constexpr int kBits = decltype(bits)::value;
+    const auto codes = CodeStep<kBits>::load(matrix, row, step);
+#pragma unroll
+    for (int i = 0; i < kStepCols; ++i) result.values[i] = reader.value<kBits>(codes.from(i));
+  });
+  const float factor = scale();
+#pragma unroll
+  for (float& value : result.values) value *= factor;
+  return result;
+}
+
 /// One row of A: floats times the norm's weight, or codes times their scales.
 class Token {
  public:
@@ -28,16 +45,7 @@ class Token {
   /// Without the norm's weight.
   [[nodiscard]] NYBBLE_DEVICE FloatStep bare_step(int step) const {
     if (!is_scaled()) return floats_.step(step);
-    FloatStep result;
-    const float scale = scale_at(step);
-    with_bits(args_.scaled.format.bits, [&](auto bits) {
-      constexpr int kBits = decltype(bits)::value;
-      const auto codes = CodeStep<kBits>::load(args_.scaled, index_, step);
-#pragma unroll
-      for (int i = 0; i < kStepCols; ++i)
-        result.values[i] = codes_.value<kBits>(codes.from(i)) * scale;
-    });
-    return result;
+    return decode_step(args_.scaled, codes_, index_, step, [&] { return scale_at(step); });
   }
 
   [[nodiscard]] NYBBLE_DEVICE FloatStep step(int step, float gain) const {
@@ -103,6 +111,20 @@ NYBBLE_DEVICE uint4 in_fp8_order(const CodeStep<8>& step) {
           __byte_perm(words[1], words[3], 0x5410), __byte_perm(words[1], words[3], 0x7632)};
 }
 
+NYBBLE_DEVICE void* row_of(const MutableMatrixView& matrix, std::int64_t index) {
+  return static_cast<std::byte*>(matrix.data) + (index * matrix.stride * size_of(matrix.dtype));
+}
+
+/// Writes a token's columns in B's order, from `first` on and `stride` apart.
+NYBBLE_DEVICE void gather_columns(const Preparing& args, const Token& token, void* row, float gain,
+                                  int first, int stride) {
+#pragma unroll 2
+  for (int stored = first; stored < args.to.cols; stored += stride) {
+    const int col = args.from.column(stored);
+    store_element(row, args.to.dtype, stored, col >= 0 ? token.at(col, gain) : 0);
+  }
+}
+
 /// Writes a thread's share of a token.
 NYBBLE_DEVICE void write_token(const Preparing& args, const Token& token, std::int64_t index,
                                float gain, int team) {
@@ -115,28 +137,54 @@ NYBBLE_DEVICE void write_token(const Preparing& args, const Token& token, std::i
       row[step] = in_fp8_order(CodeStep<8>::load(args.scaled, index, step));
     return;
   }
-  void* row = static_cast<std::byte*>(to.data) + (index * to.stride * size_of(to.dtype));
-  if (args.from.permutation != nullptr) {
-#pragma unroll 2
-    for (int stored = rank; stored < cols; stored += team) {
-      const int col = args.from.column(stored);
-      store_element(row, to.dtype, stored, col >= 0 ? token.at(col, gain) : 0);
-    }
-    return;
-  }
+  void* row = row_of(to, index);
+  if (args.from.permutation != nullptr) return gather_columns(args, token, row, gain, rank, team);
 #pragma unroll 1
   for (int step = rank; step < cols / kStepCols; step += team)
     (step < token.steps() ? token.step(step, gain) : FloatStep{}).store(row, to.dtype, step);
 }
 
+NYBBLE_DEVICE void write_alpha(const Preparing& args) {
+  if (grid_thread() != 0) return;
+  const float alpha = args.device_alpha != nullptr ? *args.device_alpha : 1;
+  const GlobalScale& global = args.scaled.global;
+  *args.alpha = global.divides ? alpha / global.read() : alpha * global.read();
+}
+
+/// `prepare` for a scaled A that needs no factors, whose steps are therefore independent.
+NYBBLE_DEVICE void decode(const Preparing& args, int least_turns) {
+  const ScaledView& from = args.scaled;
+  const MutableMatrixView& to = args.to;
+  const auto tokens = static_cast<int>(to.rows);
+  const auto steps = static_cast<int>(to.cols / kStepCols);
+  if (tokens == 0) return;
+  write_alpha(args);
+  if (args.from.permutation != nullptr) {
+    return for_each_cell(tokens, steps, 1, least_turns, [&](int first) {
+      return [&, first](int index, bool exists) {
+        if (exists) gather_columns(args, Token(args, index), row_of(to, index), 1, first, steps);
+      };
+    });
+  }
+  const CodeReader reader(from.format.code);
+  const int group_steps = ceil_div(static_cast<int>(from.group_cols()), kStepCols);
+  for_each_cell(tokens, steps, 1, least_turns, [&](int step) {
+    return [&, step, scales = ScaleColumn(from, step / group_steps)](int index, bool exists) {
+      FloatStep values;
+      if (exists && step < ceil_div(static_cast<int>(from.cols), kStepCols)) {
+        const std::uint32_t stored = load_scale(from, scales[index]);
+        values = decode_step(from, reader, index, step,
+                             [&] { return scale_value(from.format.scale, stored); });
+      }
+      values.store_in_pairs(row_of(to, index), to.dtype, step, exists);
+    };
+  });
+}
+
 NYBBLE_DEVICE void prepare(const Preparing& args) {
   const std::int64_t tokens = args.to.rows;
   if (tokens == 0) return;
-  if (grid_thread() == 0) {
-    const float alpha = args.device_alpha != nullptr ? *args.device_alpha : 1;
-    const GlobalScale& global = args.scaled.global;
-    *args.alpha = global.divides ? alpha / global.read() : alpha * global.read();
-  }
+  write_alpha(args);
 
   const int team = team_for(static_cast<int>(args.to.cols / kStepCols));
   const int teams = kElementwiseThreads / team;

@@ -173,8 +173,8 @@ struct PairRange {
   float2 factor;
 
   PairRange() = default;
-  NYBBLE_DEVICE PairRange(const Weights& b, int row) {
-    const float4 both = *reinterpret_cast<const float4*>(b.row_ranges + row);
+  NYBBLE_DEVICE explicit PairRange(const RowRange* pair) {
+    const float4 both = *reinterpret_cast<const float4*>(pair);
     gain = {both.x, both.z};
     factor = {both.y, both.w};
   }

@@ -23,18 +23,24 @@ class CodeWriter {
 
   template <int kBits>
   [[nodiscard]] NYBBLE_DEVICE CodeStep<kBits> codes(const FloatStep& step, float multiplier) const {
-    constexpr std::uint32_t kSign = 1U << (kBits - 1);
+    constexpr int kRun = kBits == 4 ? 8 : 4;  // Codes that are put together in a word.
     CodeStep<kBits> result;
     if (multiplier == 0) return result;
+    // Multiplying adds the exponent to the last bits, and leaves the code at the top of the word.
+    const std::uint32_t gather = (1U << (33 - kBits)) + (1U << (33 - kBits - shift_));
 #pragma unroll
-    for (int col = 0; col < kStepCols; ++col) {
-      const float value = step.values[col] * multiplier;
-      const float magnitude = fminf(fabsf(value), top_);
-      const float binade = __uint_as_float(__float_as_uint(magnitude) & kInfinityBits);
-      const std::uint32_t sum =
-          __float_as_uint(fmaf(fmaxf(binade, least_binade_), pivot_, magnitude));
-      result.set(col, ((sum + (sum >> shift_)) & (kSign - 1)) |
-                          ((__float_as_uint(value) >> (32 - kBits)) & kSign));
+    for (int first = 0; first < kStepCols; first += kRun) {
+      std::uint32_t run = 0;
+#pragma unroll
+      for (int i = kRun - 1; i >= 0; --i) {
+        const float value = step.values[first + i] * multiplier;
+        const float magnitude = fminf(fabsf(value), top_);
+        const float binade = __uint_as_float(__float_as_uint(magnitude) & kInfinityBits);
+        const float sum = fmaf(fmaxf(binade, least_binade_), pivot_, magnitude);
+        run = __funnelshift_l(__float_as_uint(value), run, 1);
+        run = __funnelshift_l(__float_as_uint(sum) * gather, run, kBits - 1);
+      }
+      result.template set<kRun>(first, run);
     }
     return result;
   }
@@ -48,9 +54,20 @@ class CodeWriter {
 
 NYBBLE_DEVICE std::uint32_t larger(std::uint32_t a, std::uint32_t b) { return max(a, b); }
 
-NYBBLE_DEVICE void store_scale(const MutableScaledView& to, std::int64_t row, int group,
+/// The greatest `magnitude_bits` of finite values, or else those of a NaN.
+NYBBLE_DEVICE std::uint32_t largest_in(const FloatStep& step) {
+  float largest = 0;
+  float zero_if_finite = 0;
+#pragma unroll
+  for (const float value : step.values) {
+    largest = fmaxf(largest, fabsf(value));
+    zero_if_finite = fmaf(value, 0, zero_if_finite);
+  }
+  return magnitude_bits(largest + zero_if_finite);
+}
+
+NYBBLE_DEVICE void store_scale(const MutableScaledView& to, std::int64_t index,
                                std::uint32_t bits) {
-  const std::int64_t index = to.scale_index(row, group);
   if (to.format.scale == Scale::f32) {
     static_cast<std::uint32_t*>(to.scales)[index] = bits;
   } else {
@@ -63,42 +80,54 @@ NYBBLE_DEVICE void clear_swizzle_padding(const MutableScaledView& to) {
   const int padded_groups = round_up(groups, 4);
   for (std::int64_t row = grid_thread(); groups < padded_groups && row < to.rows;
        row += grid_threads()) {
-    for (int group = groups; group < padded_groups; ++group) store_scale(to, row, group, 0);
+    for (int group = groups; group < padded_groups; ++group)
+      store_scale(to, to.scale_index(row, group), 0);
   }
   const std::int64_t count = (round_up(to.rows, 128) - to.rows) * padded_groups;
   for (std::int64_t i = grid_thread(); i < count; i += grid_threads())
-    store_scale(to, to.rows + (i / padded_groups), static_cast<int>(i % padded_groups), 0);
+    store_scale(to, to.scale_index(to.rows + (i / padded_groups), i % padded_groups), 0);
 }
 
-/// Writes the codes of a group's `steps`, and returns its scale. The whole block calls it.
+/// Writes the codes of a group's `steps`, and returns its scale. The whole block calls it. With
+/// `kHeld`, the team has a thread for each step.
+template <bool kHeld>
 NYBBLE_DEVICE std::uint32_t round_group(const FloatRow& from, const MutableScaledView& to,
                                         std::int64_t row, Range steps, int team,
                                         const BlockQuantizer& quantizer, const CodeWriter& writer,
                                         float global) {
+  const int first = steps.begin + (thread_index() & (team - 1));
   const int end = steps.begin + steps.size;
-  int step = steps.begin + (thread_index() & (team - 1));
   FloatStep held;
   std::uint32_t largest = 0;
+  int step = first;
 #pragma unroll 1
   for (; step < end; step += team) {
     held = from.step(step);
-    for (const float value : held.values) largest = max(largest, magnitude_bits(value));
+    largest = max(largest, largest_in(held));
+    if (kHeld) break;
   }
   const BlockScale scale = quantizer.fit(join_team(largest, team, larger), global);
-  // Backwards, so that the last step need not be read again.
-#pragma unroll 1
-  for (step -= team; step >= steps.begin; step -= team) {
-    if (step + team < end) held = from.step(step);
+  const auto write = [&](int index) {
     with_bits(to.format.bits, [&](auto bits) {
-      writer.codes<decltype(bits)::value>(held, scale.multiplier).store(to, row, step);
+      writer.codes<decltype(bits)::value>(held, scale.multiplier).store(to, row, index);
     });
+  };
+  if constexpr (kHeld) {
+    if (first < end) write(first);
+  } else {
+    // Backwards, so that the last step need not be read again.
+#pragma unroll 1
+    for (step -= team; step >= steps.begin; step -= team) {
+      if (step + team < end) held = from.step(step);
+      write(step);
+    }
   }
   return scale.bits;
 }
 
 /// `top` is the largest value of a code.
-NYBBLE_DEVICE void round_to_codes(const Rounding& args, const BlockQuantizer& quantizer,
-                                  float top) {
+NYBBLE_DEVICE void round_to_codes(const Rounding& args, const BlockQuantizer& quantizer, float top,
+                                  int least_turns) {
   MutableScaledView to = args.to;
   if (to.rows == 0) return;
   to.format.scale_rows = 1;  // As it must be. Now the compiler knows, and divides by nothing.
@@ -112,26 +141,19 @@ NYBBLE_DEVICE void round_to_codes(const Rounding& args, const BlockQuantizer& qu
   const int row_steps = ceil_div(static_cast<int>(to.cols), kStepCols);
   const int group_steps = min(ceil_div(static_cast<int>(to.group_cols()), kStepCols), row_steps);
   const int team = team_for(group_steps);
-  const int teams = kElementwiseThreads / team;
-  // The groups of all rows are dealt to the grid's teams in turn.
-  const int stride = static_cast<int>(gridDim.x) * teams;
-  const int first = static_cast<int>(blockIdx.x) * teams;
-  int row = (first + (thread_index() / team)) / groups;
-  int group = (first + (thread_index() / team)) % groups;
-#pragma unroll 1
-  for (std::int64_t left = (std::int64_t{rows} * groups) - first; left > 0; left -= stride) {
-    const int begin = group * group_steps;
-    const Range steps{begin, row < rows ? min(group_steps, row_steps - begin) : 0};
-    const std::uint32_t scale =
-        round_group({args.from, row}, to, row, steps, team, quantizer, writer, global);
-    if (row < rows && (thread_index() & (team - 1)) == 0) store_scale(to, row, group, scale);
-    row += stride / groups;
-    group += stride % groups;
-    if (group >= groups) {
-      group -= groups;
-      ++row;
-    }
-  }
+  const auto round_groups = [&](auto held) {
+    for_each_cell(rows, groups, team, least_turns, [&](int group) {
+      return
+          [&, begin = group * group_steps, scales = ScaleColumn(to, group)](int row, bool exists) {
+            const Range steps{begin, exists ? min(group_steps, row_steps - begin) : 0};
+            const std::uint32_t scale = round_group<decltype(held)::value>(
+                {args.from, row}, to, row, steps, team, quantizer, writer, global);
+            if (exists && (thread_index() & (team - 1)) == 0) store_scale(to, scales[row], scale);
+          };
+    });
+  };
+  if (group_steps <= team) return round_groups(std::true_type{});
+  round_groups(std::false_type{});
 }
 
 /// The greatest `magnitude_bits` of the finite values that fall to this block.

@@ -96,8 +96,7 @@ NYBBLE_DEVICE void store_floats(const FloatStep& values, const MutableMatrixView
 NYBBLE_DEVICE void store_codes(const FloatStep& values, const MutableScaledView& d,
                                const Rounder& rounder, int token, int step, bool written) {
   const int group_steps = d.format.group / kStepCols;
-  std::uint32_t largest = 0;
-  for (const float value : values.values) largest = max(largest, magnitude_bits(value));
+  std::uint32_t largest = largest_in(values);
   largest = max(largest, __shfl_xor_sync(kAllLanes, largest, group_steps - 1));
   const BlockScale scale = rounder.quantizer.fit(largest, d.global.read());
   if (written) {
@@ -112,7 +111,7 @@ NYBBLE_DEVICE void store_codes(const FloatStep& values, const MutableScaledView&
   const bool padding = d.layout == ScaleLayout::swizzled && group < round_up(groups, 4) &&
                        (token >= d.rows || group >= groups);
   if ((step & (group_steps - 1)) == 0 && (written || padding))
-    store_scale(d, token, group, written ? scale.bits : 0);
+    store_scale(d, d.scale_index(token, group), written ? scale.bits : 0);
 }
 
 /// Applies the epilogue, which has no activation.

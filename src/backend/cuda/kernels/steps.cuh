@@ -50,6 +50,24 @@ struct FloatStep {
       static_cast<uint4*>(row)[(2 * step) + 1] = narrow(values + 8, type);
     }
   }
+
+  /// The same for a whole warp, whose lanes have neighbouring steps in pairs. They swap halves,
+  /// since L2 takes as long to write half a sector as a whole one.
+  NYBBLE_DEVICE void store_in_pairs(void* row, DType type, int step, bool exists) const {
+    if (type == DType::f32) return exists ? store(row, type, step) : void();
+    const bool odd = step % 2 != 0;
+    const uint4 low = narrow(values, type);
+    const uint4 high = narrow(values + 8, type);
+    const auto swap = [&](std::uint32_t from_low, std::uint32_t from_high) {
+      return __shfl_xor_sync(kAllLanes, odd ? from_low : from_high, 1);
+    };
+    const uint4 other = {swap(low.x, high.x), swap(low.y, high.y), swap(low.z, high.z),
+                         swap(low.w, high.w)};
+    if (!exists) return;
+    uint4* first = static_cast<uint4*>(row) + (2 * step) - (odd ? 1 : 0);
+    first[0] = odd ? other : low;
+    first[2] = odd ? high : other;
+  }
 };
 
 struct FloatRow {
@@ -152,12 +170,13 @@ struct CodeStep {
           (words[i] >> (2 * kBits)) | (i + 1 < kWords ? words[i + 1] << (32 - (2 * kBits)) : 0);
   }
 
-  /// For a column that holds 0.
-  NYBBLE_DEVICE void set(int col, std::uint32_t code) {
+  /// For `kCols` columns that hold 0.
+  template <int kCols = 1>
+  NYBBLE_DEVICE void set(int col, std::uint32_t codes) {
     const int word = col * kBits / 32;
     const int shift = col * kBits % 32;
-    words[word] += code << shift;
-    if (shift + kBits > 32) words[word + 1] += code >> (32 - shift);
+    words[word] += codes << shift;
+    if (shift + (kCols * kBits) > 32) words[word + 1] += codes >> (32 - shift);
   }
 
  private:
@@ -214,6 +233,43 @@ NYBBLE_DEVICE float e8m0_value(std::uint32_t code) {
   return __uint_as_float((code << 23) | (code == 0 || code == 255 ? 1U << 22 : 0));
 }
 
+NYBBLE_DEVICE std::uint32_t load_scale(const ScaledView& matrix, std::int64_t index) {
+  if (matrix.format.scale == Scale::f32)
+    return static_cast<const std::uint32_t*>(matrix.scales)[index];
+  return static_cast<const std::uint8_t*>(matrix.scales)[index];
+}
+
+NYBBLE_DEVICE float scale_value(Scale kind, std::uint32_t stored) {
+  if (kind == Scale::f32) return __uint_as_float(stored);
+  return kind == Scale::e4m3 ? CodeReader(Code::e4m3).value<8>(stored) : e8m0_value(stored);
+}
+
+/// `scale_index` down one column of groups, with its divisions done once.
+class ScaleColumn {
+ public:
+  NYBBLE_DEVICE ScaleColumn(const ScaledView& matrix, int group)
+      : swizzled_(matrix.layout == ScaleLayout::swizzled),
+        band_rows_(swizzled_ ? kTileRows : matrix.format.scale_rows),
+        first_(matrix.scale_index(0, group)),
+        band_(matrix.scale_index(band_rows_, 0)) {}
+
+  NYBBLE_DEVICE std::int64_t operator[](unsigned row) const {
+    if (swizzled_) {
+      const ScaledView tile{.cols = 1, .layout = ScaleLayout::swizzled};
+      return first_ + (row / kTileRows * band_) + tile.scale_index(row % kTileRows, 0);
+    }
+    return first_ + ((band_rows_ == 1 ? row : row / band_rows_) * band_);
+  }
+
+ private:
+  static constexpr unsigned kTileRows = 128;
+
+  bool swizzled_;
+  unsigned band_rows_;
+  std::int64_t first_;
+  std::int64_t band_;  ///< From a band of rows to the next.
+};
+
 /// The scales of one row of a `ScaledView`, without its global scale.
 class ScaleRow {
  public:
@@ -224,17 +280,11 @@ class ScaleRow {
 
   /// As it is stored.
   [[nodiscard]] NYBBLE_DEVICE std::uint32_t bits(int group) const {
-    const std::int64_t index = matrix_.scale_index(row_, group);
-    if (matrix_.format.scale == Scale::f32)
-      return static_cast<const std::uint32_t*>(matrix_.scales)[index];
-    return static_cast<const std::uint8_t*>(matrix_.scales)[index];
+    return load_scale(matrix_, matrix_.scale_index(row_, group));
   }
 
   [[nodiscard]] NYBBLE_DEVICE float at_step(int step) const {
-    const std::uint32_t stored = bits(step / group_steps_);
-    if (matrix_.format.scale == Scale::f32) return __uint_as_float(stored);
-    if (matrix_.format.scale == Scale::e4m3) return CodeReader(Code::e4m3).value<8>(stored);
-    return e8m0_value(stored);
+    return scale_value(matrix_.format.scale, bits(step / group_steps_));
   }
 
  private:
@@ -246,6 +296,32 @@ class ScaleRow {
 /// The threads that share so many steps: a power of two, and at most a block.
 NYBBLE_DEVICE int team_for(int steps) {
   return 1 << (32 - __clz(min(steps, kElementwiseThreads) - 1));
+}
+
+/// Deals the cells of a matrix to a row of the grid, in teams of threads. A team goes down a
+/// column, so that most of its arithmetic on addresses is done once: `for_column(col)` returns what
+/// is to be called with `(row, exists)`, equally often in all threads. Blocks that would get fewer
+/// than `least_turns` leave the work to the others.
+template <class ForColumn>
+NYBBLE_DEVICE void for_each_cell(int rows, int cols, int team, int least_turns,
+                                 ForColumn for_column) {
+  const int block_teams = kElementwiseThreads / team;
+  const auto blocks = static_cast<int>(
+      min(ceil_div(std::int64_t{rows} * cols, block_teams * least_turns), std::int64_t{gridDim.x}));
+  if (static_cast<int>(blockIdx.x) >= blocks) return;
+  const int teams = blocks * block_teams;
+  const int own = static_cast<int>(grid_thread()) / team;
+  const int rows_at_once = max(teams / cols, 1);
+  const int own_row = own / cols;
+#pragma unroll 1
+  for (int first_col = 0; first_col < cols; first_col += teams) {
+    const int col = first_col + (own % cols);
+    const int end = col < cols && own_row < rows_at_once ? rows : 0;
+    const auto visit = for_column(col);
+#pragma unroll 1
+    for (int first = 0; first < rows; first += rows_at_once)
+      visit(first + own_row, first + own_row < end);
+  }
 }
 
 /// Joins the values of each `team` neighbouring threads, a power of two, in a fixed order. The

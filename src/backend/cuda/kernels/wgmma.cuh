@@ -80,6 +80,7 @@ NYBBLE_DEVICE void pin(float (&sums)[kCount]) {
 template <DType kType, int kTokens, int kSums>
 NYBBLE_DEVICE void wgmma(float (&sums)[kSums], const Fragment& weights, std::uint64_t activations) {
   NYBBLE_WGMMA(32, 16, "{%16,%17,%18,%19}, %20");
+  NYBBLE_WGMMA(48, 24, "{%24,%25,%26,%27}, %28");
   NYBBLE_WGMMA(64, 32, "{%32,%33,%34,%35}, %36");
   NYBBLE_WGMMA(80, 40, "{%40,%41,%42,%43}, %44");
   NYBBLE_WGMMA(96, 48, "{%48,%49,%50,%51}, %52");
@@ -118,6 +119,17 @@ NYBBLE_DEVICE void wgmma_fp8(float (&sums)[kFp8Tokens / 2], const Fragment& weig
     NYBBLE_WGMMA_AS("256k32.f32.e5m2.e4m3", 128, "{%128,%129,%130,%131}, %132, 1, 1, 1");
   } else {
     NYBBLE_WGMMA_AS("256k32.f32.e4m3.e4m3", 128, "{%128,%129,%130,%131}, %132, 1, 1, 1");
+  }
+}
+
+/// The same for 128 tokens and weights in e4m3. Without `kAdds`, the sums start from zero.
+template <bool kAdds>
+NYBBLE_DEVICE void wgmma_e4m3(float (&sums)[64], const Fragment& weights,
+                              std::uint64_t activations) {
+  if constexpr (kAdds) {
+    NYBBLE_WGMMA_AS("128k32.f32.e4m3.e4m3", 64, "{%64,%65,%66,%67}, %68, 1, 1, 1");
+  } else {
+    NYBBLE_WGMMA_AS("128k32.f32.e4m3.e4m3", 64, "{%64,%65,%66,%67}, %68, 0, 1, 1");
   }
 }
 
