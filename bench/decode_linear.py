@@ -1,4 +1,4 @@
-"""The host's time for an eager call of a small layer: python bench/decode_linear.py [DEVICE]"""
+"""The host's time for an eager call of a tiny layer: python bench/decode_linear.py [DEVICE]"""
 
 import sys
 from functools import partial
@@ -17,14 +17,12 @@ def batch(layer: torch.nn.Module, x: torch.Tensor) -> None:
 
 @torch.no_grad()
 def main(device: str = "cpu") -> None:
-    # A CPU's time includes the product. On a GPU a tiny layer would not run a model's kernels.
-    n, k = (N, K) if device == "cpu" else (1024, 1024)
     for dtype in (torch.float32, torch.bfloat16):
         for has_bias in (False, True):
-            dense = torch.nn.Linear(k, n, has_bias, device, dtype)
+            dense = torch.nn.Linear(K, N, has_bias, device, dtype)
             q = nybble.quantize(dense.weight, FORMAT)
             ours = nybble.torch.Linear(q, dense.bias, device=device)
-            x = torch.ones(1, 1, k, dtype=dtype, device=device)
+            x = torch.ones(1, 1, K, dtype=dtype, device=device)
             times = [microseconds(partial(batch, layer, x), device) for layer in (dense, ours)]
             print(f"{dtype}, bias={has_bias}: torch {times[0]:.2f} us, nybble {times[1]:.2f} us")
 
