@@ -98,7 +98,12 @@ Gpu::Gpu(int index) : index_(index) {
     prefer_shared_memory(combining_entry());
   }
   if (capabilities_.architecture >= 80) capabilities_.schemes = built_schemes(capabilities_.loop);
-  if (capabilities_.loop == Loop::tma) count_clusters();
+  if (capabilities_.loop == Loop::tma) {
+    count_clusters();
+    for (const void* before_loop :
+         {staging_entry(), preparing_entry(false), finishing_entry(false)})
+      prefer_shared_memory(before_loop);
+  }
   capabilities_.has_scaled_loop = capabilities_.architecture / 10 == 12 && load_scaled_loop();
   capabilities_.has_fp8_loop =
       capabilities_.loop == Loop::tma && load_fp8_loop(capabilities_.shared_bytes);

@@ -179,10 +179,13 @@ class Planner {
                                                       : items_of(plan.tiling));
     if (kernel_.loop == Loop::tma) {
       // Room for this kernel's blocks and the next one's, but no more: given the chance, the GPU
-      // puts two blocks on one multiprocessor while another stays idle.
+      // puts two blocks on one multiprocessor while another stays idle. An f32 call starts with a
+      // small kernel, which needs no room.
+      const int kernels = kernel_.f32 ? 1 : 2;
       const auto each = static_cast<int>(
           ceil_div(std::int64_t{plan.blocks} * plan.tiling.splits, gpu_.multiprocessors));
-      plan.shared_bytes = std::max(plan.shared_bytes, (gpu_.shared_bytes / ((2 * each) + 1)) + 1);
+      plan.shared_bytes =
+          std::max(plan.shared_bytes, (gpu_.shared_bytes / ((kernels * each) + 1)) + 1);
     }
     visit_(plan);
   }

@@ -9,8 +9,7 @@ namespace nybble::cuda {
 template <DType kType, int kStrips>
 struct StepsOfMma {
   template <int kStep, class Decoder, int kSums, class ActivationsAt>
-  NYBBLE_DEVICE void multiply_two(Decoder (&strips)[kStrips],
-                                  const typename Decoder::Codes (&runs)[kStrips],
+  NYBBLE_DEVICE void multiply_two(Decoder (&strips)[kStrips], const Decoder::Codes (&runs)[kStrips],
                                   float (&sums)[kStrips][kSums], ActivationsAt activations_at) {
     Fragment first[kStrips];
     Fragment second[kStrips];
@@ -38,8 +37,7 @@ struct StepsOfMma<DType::f32, kStrips> {
   float group_sums[kStrips + 1][4] = {};  ///< The last are those of the activations alone.
 
   template <int kStep, class Decoder, int kSums, class ActivationsAt>
-  NYBBLE_DEVICE void multiply_two(Decoder (&strips)[kStrips],
-                                  const typename Decoder::Codes (&runs)[kStrips],
+  NYBBLE_DEVICE void multiply_two(Decoder (&strips)[kStrips], const Decoder::Codes (&runs)[kStrips],
                                   float (&sums)[kStrips][kSums], ActivationsAt activations_at) {
     constexpr std::uint32_t kOnes = 0x3F803F80;
     uint4 parts[kF32Parts];

@@ -80,14 +80,14 @@ NYBBLE_DEVICE void prefetch_range(const std::byte* start, int bytes) {
 /// A predicated store. The compiler would branch around it, and its address's arithmetic.
 template <class T>
 NYBBLE_DEVICE void store_if(bool condition, T* address, T value) {
-#define NYBBLE_STORE(type, operand)                                          \
+#define NYBBLE_STORE(type, constraint, bits)                                 \
   asm volatile("{ .reg .pred on; setp.ne.b32 on, %0, 0; @on st.global." type \
                " [%1], %2; }" ::"r"(static_cast<int>(condition)),            \
-               "l"(address), operand                                         \
+               "l"(address), constraint(bits)                                \
                : "memory")
-  if constexpr (sizeof value == 2) NYBBLE_STORE("b16", "h"(value));
-  if constexpr (sizeof value == 4) NYBBLE_STORE("b32", "r"(value));
-  if constexpr (sizeof value == 8) NYBBLE_STORE("b64", "l"(bits_as<std::uint64_t>(value)));
+  if constexpr (sizeof value == 2) NYBBLE_STORE("b16", "h", value);
+  if constexpr (sizeof value == 4) NYBBLE_STORE("b32", "r", value);
+  if constexpr (sizeof value == 8) NYBBLE_STORE("b64", "l", bits_as<std::uint64_t>(value));
 #undef NYBBLE_STORE
 }
 

@@ -55,18 +55,19 @@ NYBBLE_DEVICE void multiply_with_wgmma(Decoder& decoder, const std::byte* codes,
     const std::uint64_t first =
         describe_activations(activations.address + (kByte / kLineBytes * activations.line_pitch)) +
         (kByte % kLineBytes / 16);
-    with_height<kShape.lowest_height(), kShape.tokens>(activations.height, [&](auto height) {
-      wgmma_begin();
+    with_height<kShape.lowest_height(), kShape.tokens>(
+        activations.height, [&]([[maybe_unused]] auto height) {
+          wgmma_begin();
 #pragma unroll
-      for (int i = 0; i < kBatch / kSteps; ++i) {
-        if constexpr (kSteps == 2) {
-          wgmma_fp8<Decoder::kFp8>(sums, weights[i], first + (2 * i));
-        } else {
-          wgmma<kType, decltype(height)::value>(sums, weights[i], first + (2 * i));
-        }
-      }
-      wgmma_commit();
-    });
+          for (int i = 0; i < kBatch / kSteps; ++i) {
+            if constexpr (kSteps == 2) {
+              wgmma_fp8<Decoder::kFp8>(sums, weights[i], first + (2 * i));
+            } else {
+              wgmma<kType, decltype(height)::value>(sums, weights[i], first + (2 * i));
+            }
+          }
+          wgmma_commit();
+        });
     if constexpr (kFirst == 0 && kPending == 0) on_earlier_done();
     wgmma_await<kPending>();
     if constexpr (kFirst == 0 && kPending != 0) on_earlier_done();
