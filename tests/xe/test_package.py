@@ -1,6 +1,8 @@
 """The Python package on an Xe device."""
 
 import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,3 +30,10 @@ def test_arrays_are_copied_there_and_back(q):
 def test_a_host_array_is_refused(q):
     with pytest.raises(nybble.Error, match="x is on cpu; expected xe:0"):
         nybble.matmul(np.ones((1, 256), np.float16), nybble.pack(q, "xe"))
+
+
+def test_the_page_multiplies(q):
+    page = (Path(__file__).parents[2] / "docs" / "xe.md").read_text("utf-8")
+    names = {"nybble": nybble, "q": q, "x": np.ones((1, 256), np.float32)}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert np.allclose(names["y"], q.dequantize().sum(1), atol=1e-3)
