@@ -148,8 +148,8 @@ TEST(Weights, RoundToANeighbourInBf16WithoutBias) {
   double bias = 0;
   for (std::size_t i = 0; i < y.size(); ++i) {
     const float weight = weights[(i % kSize * kSize) + (i / kSize)];
-    const float step = std::ldexp(1.0F, std::ilogb(weight) - 7);
-    ASSERT_NEAR(y[i], weight, weight == 0 ? 0 : 0.73F * step) << product.describe();
+    const float step = weight == 0 ? 0 : std::ldexp(1.0F, std::ilogb(weight) - 7);
+    ASSERT_NEAR(y[i], weight, 0.73F * step) << product.describe();
     if (weight != 0) bias += (y[i] / weight) - 1;
   }
   // Four times what chance gives. Cutting the low bits off would give 3e-3.
