@@ -11,6 +11,8 @@ namespace {
 
 /// Over fewer columns the errors of weights rounded to bf16 need not average out.
 constexpr std::int64_t kLeastBf16Cols = 32;
+/// Fewer are one tile of the f32 loop for few rows, which is the quicker.
+constexpr std::int64_t kLeastBf16Rows = 5;
 
 /// True if int8 holds every code's value exactly. Weights are never rounded to fit.
 bool has_integer_values(const Format& format) {
@@ -56,11 +58,12 @@ Choice choose_loop(const Path& path, const Problem& problem, const Options& opti
     const int limit = path.bf16_beats_int8_from;
     return may_use_bf16 && limit != 0 && rows >= limit ? bf16 : by_rows(*path.int8, few, "int8");
   }
+  if (may_use_bf16 && rows >= kLeastBf16Rows) return bf16;
   // The float loops apply scales in different places, so a row's bits depend on the loop.
   const Loops& loops = path.floats->loops;
   const bool few =
       (rows <= loops.most_few_rows || options.batch_invariant) && !offsets_may_cancel(b);
-  return may_use_bf16 && !few ? bf16 : by_rows(loops, few, "f32");
+  return by_rows(loops, few, "f32");
 }
 
 std::string kernel_name(const Path& path, const Choice& choice) {

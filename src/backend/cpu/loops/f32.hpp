@@ -115,7 +115,7 @@ inline constexpr FloatKernels kFloatKernels = {
                            multiply_fused},
               .many_rows = {F32Row::kCols, sizeof(F32Row), 1, 48 * kManyRows,
                             prepare_plain<F32Row, DType::f32>, multiply_decoded<F32Math, F32Row>},
-              .most_few_rows = kFewRows},
+              .most_few_rows = (kLanes > 4 ? 2 : 1) * kFewRows},
     .finish = finish,
     .rows = kRowKernels};
 
