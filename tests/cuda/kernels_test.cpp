@@ -172,14 +172,14 @@ TEST(Plans, FastPrecisionInFp8KeepsItsBound) {
     expect_right(
         {.family = {format}, .m = 300, .n = 130, .k = 1024, .a = DType::bf16, .outliers = true});
   }
-  expect_right({.m = 130,
+  expect_right({.m = 200,
                 .n = 97,
                 .k = 333,
                 .a = DType::f16,
                 .placement = {.gap = 1, .shifted = true},
                 .beta = 1,
                 .activation = Activation::relu});
-  expect_right({.m = 130, .n = 64, .k = 32768, .a = DType::f16});
+  expect_right({.m = 200, .n = 64, .k = 32768, .a = DType::f16});
   for (const char* format : {"fp8", "nvfp4"}) {
     expect_right({.family = {format},
                   .m = 300,

@@ -92,6 +92,11 @@ TEST(HostMatrices, WildScalesAndGroupsOfZerosGiveTheHostsRanges) {
       std::ranges::copy(from.nested_scales, planes.nested_scales.begin());
       std::ranges::copy(from.row_factors, planes.row_factors.begin());
       std::ranges::generate(planes.scales, std::ref(engine));
+      const Grid scales(planes.scales, tame.rows());
+      for (std::int64_t row = 1; row < scales.rows(); ++row) {
+        if (row % tame.format().scale_rows != 0)
+          std::ranges::copy(scales.row(row - 1), scales.row(row).begin());
+      }
       std::ranges::generate(planes.block_scales, std::ref(engine));
       std::ranges::generate(planes.block_mins, std::ref(engine));
       const Grid codes(planes.codes, tame.rows());

@@ -52,7 +52,8 @@ __global__ __launch_bounds__(kElementwiseThreads, kTable ? 2 : 3) void preparing
 }
 
 template <bool kTable>
-__global__ __launch_bounds__(kElementwiseThreads, 4) void decoding_kernel(const __grid_constant__ Tasks tasks) {
+__global__ __launch_bounds__(kElementwiseThreads,
+                             4) void decoding_kernel(const __grid_constant__ Tasks tasks) {
   for_each_task<kTable, &Task::preparing>(
       tasks, [](const Preparing& args) { decode(args, kLeastTurns<kTable>); });
 }
