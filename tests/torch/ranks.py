@@ -1,5 +1,6 @@
 """What each rank of test_distributed.py runs, under torchrun: ranks.py CHECKPOINT DEVICE"""
 
+import os
 import sys
 
 import pytest
@@ -90,5 +91,8 @@ with pytest.raises(nybble.Error, match=rf"the cuts are \[0, 5\]; expected {ranks
 if ranks <= 2:
     x = torch.randn(3, HIDDEN, device=device)
     assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
-print("this rank passed")
+print("this rank passed", flush=True)
 dist.destroy_process_group()
+# torch._dynamo keeps the group, so gloo's threads live on. One that frees its last tensor while
+# Python shuts down aborts the process, with or without nybble.
+os._exit(0)
