@@ -43,13 +43,16 @@ def is_torch(array: object) -> bool:
     return hasattr(array, "new_empty")
 
 
-def refuse_autograd() -> None:
+def refuse_autograd(**arrays: object) -> None:
     """A result that is cut off from the graph would make a backward pass wrong in silence."""
-    if "torch" in sys.modules and sys.modules["torch"].is_grad_enabled():
-        raise Error(
-            "x requires a gradient, which nybble does not compute; "
-            "call it under torch.no_grad(), or pass x.detach()"
-        )
+    for name, array in arrays.items():
+        if getattr(array, "requires_grad", False):
+            torch = sys.modules.get("torch")
+            if torch is not None and torch.is_grad_enabled():
+                raise Error(
+                    f"{name} requires a gradient, which nybble does not compute; "
+                    f"call it under torch.no_grad(), or pass {name}.detach()"
+                )
 
 
 @cache

@@ -42,9 +42,7 @@ class ExpertOrder(NamedTuple):
     positions: Any
 
 
-def _checked(order: object, *floats: Any) -> Any:
-    if any(getattr(array, "requires_grad", False) for array in floats):
-        refuse_autograd()
+def _checked(order: object) -> Any:
     if not isinstance(order, ExpertOrder):
         raise Error(f"order is of type {type(order).__name__}; expected that of sort_by_expert")
     return order
@@ -78,10 +76,10 @@ def expert_matmul(
     `x` has a row for each token with `gather`, and otherwise one for each position. `bias` is
     [experts, N]. Rows past the last position are not written.
     """
+    refuse_autograd(x=x, out=out)
     epilogue = (activation, bool(gated), limit)
-    order = _checked(order, x)
     return _core.expert_matmul(
-        x, p, order, bias, precision, bool(gather), *epilogue, out, batch_invariant
+        x, p, _checked(order), bias, precision, bool(gather), *epilogue, out, batch_invariant
     )
 
 
@@ -89,7 +87,8 @@ def combine_experts(
     outputs: Array, order: ExpertOrder, weights: Any, *, out: Array | None = None
 ) -> Array:
     """Sums each token's rows of `outputs` [slots, N], times their `weights` [..., top_k]."""
-    return _core.combine_experts(outputs, _checked(order, outputs, weights), weights, out)
+    refuse_autograd(outputs=outputs, weights=weights, out=out)
+    return _core.combine_experts(outputs, _checked(order), weights, out)
 
 
 def mixture_of_experts(
@@ -114,8 +113,7 @@ def mixture_of_experts(
     `x` is [..., H], and `ids` and `weights` are [..., top_k]. Each of `gate_up` is [2I, H], as
     `interleave` makes it, and each of `down` [H, I].
     """
-    if getattr(x, "requires_grad", False) or getattr(weights, "requires_grad", False):
-        refuse_autograd()
+    refuse_autograd(x=x, weights=weights, out=out)
     experts = (gate_up, down, gate_up_bias, down_bias, activation, bool(gated), limit)
     return _core.mixture_of_experts(
         x, ids, weights, *experts, expert_map, precision, out, batch_invariant

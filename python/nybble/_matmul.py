@@ -113,8 +113,13 @@ def matmul(
         rows: An array of one int32, read when the kernel runs: how many rows of `out` to write.
         batch_invariant: Makes a row's bits independent of the other rows and their number.
     """
-    if getattr(x, "requires_grad", False):
-        refuse_autograd()
+    # A call with keywords costs several times these tests, and most products can do without it.
+    if (
+        getattr(x, "requires_grad", False)
+        or (c is not None and getattr(c, "requires_grad", False))
+        or (out is not None and getattr(out, "requires_grad", False))
+    ):
+        refuse_autograd(x=x, c=c, out=out)
     dtype, to_host = None, False
     if out_dtype is not None or type(p) is not PackedMatrix or type(x) in _QUANTIZED:
         to_host = isinstance(x, QuantizedMatrix) and out is None and _device_of(p) != "cpu"
@@ -158,8 +163,7 @@ def _calls(products: Sequence[Product], *, lasting: bool) -> list[tuple[Any, ...
     for product in products:
         if not isinstance(product, Product):
             raise Error(f"a product is of type {type(product).__name__}; expected a Product")
-        if getattr(product.x, "requires_grad", False):
-            refuse_autograd()
+        refuse_autograd(x=product.x, c=product.c, out=product.out)
         if lasting and product.out is None:
             raise Error("a product has no out; members on the device need one to point to")
         x, p = product[:2] if lasting else _on_device(product.x, product.p)

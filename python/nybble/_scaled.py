@@ -90,8 +90,7 @@ def quantize_activations(
 
     For nvfp4, `global_scale` is by default found from the largest finite magnitude of all of `x`.
     """
-    if getattr(x, "requires_grad", False):
-        _arrays.refuse_autograd()
+    _arrays.refuse_autograd(x=x)
     if not isinstance(scale_rule, str):
         raise Error(f"scale_rule is {scale_rule!r}; expected 'cutlass' or 'torchao'")
     _, needs_global_scale = _core.describe_format(format)

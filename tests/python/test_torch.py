@@ -99,6 +99,27 @@ def test_gradients_are_not_cut_in_silence(torch, tensor, q, p):
         assert_close(nybble.matmul(x, p), product(x, q))
 
 
+@pytest.mark.parametrize("name", ["c", "out"])
+def test_gradients_are_not_cut_through_the_other_operands(tensor, p, name):
+    x, operand = tensor(4, 256), {name: tensor(4, 96).requires_grad_().exp()}
+    with pytest.raises(nybble.Error, match=f"^{name} requires a gradient"):
+        nybble.matmul(x, p, **operand)
+    with pytest.raises(nybble.Error, match=f"^{name} requires a gradient"):
+        nybble.grouped_matmul([nybble.Product(x, p, **operand)])
+
+
+def test_gradients_are_not_cut_by_experts(torch, tensor, q):
+    x, ids, weights = tensor(4, 256), torch.zeros(4, 1, dtype=torch.int32), tensor(4, 1)
+    up, down = (nybble.pack_experts([w]) for w in (q, nybble.random_matrix("int4", (96, 96))))
+    order, tracked = nybble.sort_by_expert(ids, 1), tensor(4, 96).requires_grad_()
+    with pytest.raises(nybble.Error, match=r"^out requires a gradient"):
+        nybble.expert_matmul(x, up, order, out=tracked)
+    with pytest.raises(nybble.Error, match=r"^out requires a gradient"):
+        nybble.mixture_of_experts(x, ids, weights, up, down, gated=False, out=tracked)
+    with pytest.raises(nybble.Error, match=r"^outputs requires a gradient"):
+        nybble.combine_experts(tracked, order, weights)
+
+
 def test_a_lazily_negated_tensor_keeps_its_sign(torch, tensor, q, p):
     x = torch._neg_view(tensor(4, 256))
     assert_close(nybble.matmul(x, p), -product(tensor(4, 256), q))
