@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -61,6 +62,9 @@ def check_linear_layers(cuts):
     assert error(row(x.to(device)), x.double() @ dense[DOWN].T + down_bias) <= BOUNDS[x.dtype]
     with torch.autocast(device, x.dtype):
         assert torch.equal(row(x.to(device).float()), row(x.to(device)))
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        row(x.to(device).requires_grad_()).sum().backward()
+    assert [call.args[0].dtype for call in all_reduce.call_args_list] == [torch.float32] * 2
 
     mlp = torch.nn.Sequential(
         ColumnParallelLinear(checkpoint[UP], gather_output=False, **options),

@@ -85,9 +85,9 @@ class _Sharded(torch.nn.Module):
 
 
 def _summed(part: Tensor, group: Group) -> Tensor:
-    total = part.clone(memory_format=torch.contiguous_format)
+    total = part.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     dist.all_reduce(total, group=group)
-    return total
+    return total.to(part.dtype)
 
 
 class _SumForward(torch.autograd.Function):
