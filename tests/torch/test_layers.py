@@ -130,6 +130,26 @@ def test_experts(device, formats):
     assert layer(x[:0], ids[:0], weights[:0]).shape == (0, K)
 
 
+def test_experts_take_batches_with_gradients_too():
+    layer, inputs = experts_and_weights()[0], routed(tokens=6)
+    batched = gradients(layer, *(t.unflatten(0, (2, 3)) for t in inputs))
+    for found, expected in zip(batched, gradients(layer, *inputs), strict=True):
+        assert torch.equal(found, expected.unflatten(0, (2, 3)))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_an_expert_map_survives_the_meta_device(assign):
+    layer, empty = (
+        experts_and_weights(expert_map=[2, -1, 0, 1], device=device)[0]
+        for device in ("cpu", "meta")
+    )
+    if not assign:
+        empty.to_empty(device="cpu")
+    empty.load_state_dict(layer.state_dict(), assign=assign)
+    inputs = routed()
+    assert torch.equal(empty(*inputs), layer(*inputs))
+
+
 @pytest.mark.parametrize("kind", ["linear", "mlp", "experts"])
 def test_autocast_chooses_the_type(device, kind):
     layer, (x, *others) = layer_and_inputs(kind, device)
@@ -320,6 +340,31 @@ def test_quantize_swaps_what_it_should(device):
     tokens = torch.randint(N, (2, 5), device=device)
     with torch.no_grad():
         assert error(model(tokens), reference(tokens)) <= 1e-5
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda layer: layer.register_forward_pre_hook(lambda module, args: 2 * args[0]),
+        lambda layer: layer.register_forward_hook(lambda module, args, y: 2 * y),
+        lambda layer: layer.register_full_backward_hook(lambda module, dx, dy: None),
+        lambda layer: setattr(layer, "forward", torch.relu),
+        nn.utils.weight_norm,
+    ],
+)
+def test_quantize_refuses_an_altered_layer_before_it_swaps_any(alter):
+    model = nn.Sequential(nn.Linear(K, K), nn.Linear(K, K))
+    alter(model[1])
+    with pytest.raises(nybble.Error, match=r"layer '1' has a hook .* keep_float"):
+        quantize_(model, "int8")
+    assert type(model[0]) is nn.Linear
+    assert [*map(type, quantize_(model, "int8", keep_float="1"))] == [Linear, nn.Linear]
+
+
+def test_a_fused_projection_may_get_a_forward_of_its_own():
+    mlp, (x,) = layer_and_inputs("mlp", "cpu")
+    mlp.up_proj.forward = lambda x: x.new_zeros(len(x), N)
+    assert not mlp(x).any()
 
 
 def test_a_weight_serves_only_as_a_factor():

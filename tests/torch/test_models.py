@@ -7,19 +7,21 @@ import runpy
 import subprocess
 import sys
 from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 import torch
 import transformers
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
 from huggingface_hub import snapshot_download
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptEncoderConfig, get_peft_model
 from safetensors.torch import load_file
 from samples import AWQ, GPTQ, ROOT, awq, code_in, error, gptq, mxfp4_stack, save
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import nybble
-from nybble.torch import Experts, GatedMLP, PackedWeight, from_pretrained, quantize_
+from nybble.torch import Experts, GatedMLP, Linear, PackedWeight, from_pretrained, quantize_
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
@@ -294,20 +296,154 @@ def test_lora_trains_as_on_the_dense_model(llama, device, targets):
     assert max(error(found[name], expected[name]) for name in found) <= 1e-4
 
 
+@contextmanager
+def editing(*folders):
+    """Gives each checkpoint's tensors, and then saves them."""
+    states = [copy.deepcopy(load_file(folder / "model.safetensors")) for folder in folders]
+    yield states
+    for folder, state in zip(folders, states, strict=True):
+        save(folder, state, json.loads((folder / "config.json").read_text()))
+
+
+def put_awq_layer(stored, name, shape):
+    """Returns the weight that it stands for."""
+    parts, weight = awq(*shape)
+    stored |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+    return weight
+
+
 def test_a_quantized_embedding_is_decoded(tmp_path):
-    quantized, floats = rewritten(tmp_path, "llama", AWQ, awq)
-    stored, dense = (load_file(folder / "model.safetensors") for folder in (quantized, floats))
-    for name in ("model.embed_tokens", "lm_head"):
-        parts, dense[f"{name}.weight"] = awq(*stored.pop(f"{name}.weight").shape)
-        stored |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
-    for folder, tensors in ((quantized, stored), (floats, dense)):
-        save(
-            folder,
-            {k: t.clone() for k, t in tensors.items()},
-            json.loads((folder / "config.json").read_text()),
-        )
+    folders = rewritten(tmp_path, "llama", AWQ, awq)
+    with editing(*folders) as (stored, dense):
+        for name in ("model.embed_tokens", "lm_head"):
+            key = f"{name}.weight"
+            dense[key] = put_awq_layer(stored, name, stored.pop(key).shape)
     with pytest.warns(UserWarning, match="1 quantized matrices, such as 'model.embed_tokens'"):
-        assert calls_of(assert_loads_as(quantized, floats)) == {"linear": 9}
+        assert calls_of(assert_loads_as(*folders)) == {"linear": 9}
+
+
+def test_a_quantized_weight_serves_the_absent_one_that_is_tied_to_it(tmp_path):
+    folders = rewritten(tmp_path, "llama", AWQ, awq, tie_word_embeddings=True)
+    with editing(*folders) as (stored, dense):
+        key = "model.embed_tokens.weight"
+        dense[key] = put_awq_layer(stored, "lm_head", stored.pop(key).shape)
+    with pytest.warns(UserWarning, match="1 quantized matrices, such as 'lm_head'"):
+        assert calls_of(assert_loads_as(*folders)) == {"linear": 8}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "activation", "layer"),
+    [
+        ("starcoder2", "model.layers.1.mlp.act", "c_proj"),
+        ("bloom", "transformer.h.1.mlp.gelu_impl", "dense_4h_to_h"),
+    ],
+)
+def test_awq_divides_an_activation_by_its_scales(tmp_path, model_type, activation, layer):
+    folders = rewritten(tmp_path, model_type, AWQ, awq)
+    with editing(*folders) as (stored, dense):
+        name = f"{activation.rpartition('.')[0]}.{layer}"
+        stored.pop(f"{name}.weight", None)
+        weight = put_awq_layer(stored, name, dense[f"{name}.weight"].shape)
+        scales = stored[f"{activation}.scales"] = (0.5 + torch.rand(weight.shape[1])).half()
+        dense[f"{name}.weight"] = weight / scales
+    assert_loads_as(*folders)
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "at load", "in place"])
+@torch.no_grad()
+def test_t5_keeps_in_float32_what_overflows_float16(tmp_path, way):
+    sizes = {"vocab_size": 96, "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 1}
+    dense = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)).eval()
+    dense.encoder.block[0].layer[1].DenseReluDense.wo.weight *= 1e6
+    dense.save_pretrained(floats := tmp_path / "float")
+    if way == "checkpoint":
+        write_with_the_command(floats, tmp_path / "out", "int8-g32")
+        model = from_pretrained(tmp_path / "out", dtype=torch.float16)
+    elif way == "at load":
+        model = from_pretrained(floats, dtype=torch.float16, format="int8-g32")
+    else:
+        model = quantize_(type(dense).from_pretrained(floats, dtype=torch.float16), "int8-g32")
+    assert error(*(m(TOKENS, decoder_input_ids=TOKENS).logits for m in (model, dense))) < 0.02
+
+
+def test_a_classifier_keeps_its_output_layer():
+    model = transformers.LlamaForSequenceClassification(transformers.LlamaConfig(**TINY))
+    quantize_(model, "int4-g32")
+    assert [name for name, m in model.named_modules() if type(m) is torch.nn.Linear] == ["score"]
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False),
+        PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=32),
+    ],
+)
+def test_adapters_stay_trainable(tmp_path, llama, adapter):
+    model = get_peft_model(load_float(llama[1]), adapter).eval()
+    expected, trainable = logits(model), model.get_nb_trainable_parameters()[0]
+    quantize_(model, "int8-g32", fuse=True)
+    assert model.get_nb_trainable_parameters()[0] == trainable
+    assert 0 < error(logits(model), expected) < 0.05
+    model.save_pretrained(tmp_path / "adapter")
+
+
+def test_keep_float_may_be_a_generator(llama):
+    model = from_pretrained(llama[1], format="int8", keep_float=iter(["o_proj"]))
+    assert type(model.model.layers[0].self_attn.o_proj) is torch.nn.Linear
+
+
+@pytest.mark.parametrize("part", ["mlp", "mlp.act_fn"])
+def test_an_mlp_with_a_hook_is_not_fused(llama, part):
+    model, calls = load_float(llama[1]), []
+    model(TOKENS, output_hidden_states=True)  # transformers installs hooks of its own.
+    model.model.layers[0].get_submodule(part).register_forward_hook(lambda *_: calls.append(part))
+    quantize_(model, "int8", fuse=True)
+    assert [isinstance(layer.mlp, GatedMLP) for layer in model.model.layers] == [False, True]
+    assert len(model(TOKENS, output_hidden_states=True).hidden_states) == 3
+    assert calls == [part]
+
+
+def test_a_hook_on_the_activation_of_experts_is_kept(tmp_path):
+    tiny(tmp_path, "mixtral", num_local_experts=3)
+    model, calls = load_float(tmp_path), []
+    model.model.layers[0].mlp.experts.act_fn.register_forward_hook(lambda *_: calls.append(1))
+    quantize_(model, "int8")
+    assert not calls
+    logits(model)
+    assert calls
+
+
+def test_hooks_of_accelerate_are_refused_until_they_are_removed(llama):
+    model = load_float(llama[1])
+    mlp = model.model.layers[0].mlp
+    add_hook_to_module(mlp.up_proj, AlignDevicesHook("cpu"))
+    with pytest.raises(nybble.Error, match=r"0\.mlp\.up_proj' has a hook of accelerate's"):
+        quantize_(model, "int8")
+    remove_hook_from_module(model, recurse=True)
+    quantize_(model, "int8")
+    assert type(mlp.up_proj) is Linear
+
+
+def test_a_fused_mlp_takes_its_input_by_the_name_that_it_had():
+    class MLP(transformers.models.llama.modeling_llama.LlamaMLP):
+        def forward(self, hidden_states):
+            return super().forward(hidden_states)
+
+    parent = torch.nn.Sequential(MLP(transformers.LlamaConfig(**TINY)))
+    (mlp,), x = quantize_(parent, "int8", fuse=True), torch.randn(3, 64)
+    assert isinstance(mlp, GatedMLP)
+    assert torch.equal(mlp(hidden_states=x), mlp(x))
+
+
+def test_a_model_that_changes_its_weights_is_told_of_keep_float(tmp_path):
+    tiny(tmp_path, "rwkv")
+    with pytest.raises(AttributeError, match=r"is no tensor, and has no div_.*keep_float"):
+        logits(from_pretrained(tmp_path, format="int8"))
+    changed = ["attention.output", "feed_forward.value"]
+    for remedy in ({"keep_float": changed}, {"rescale_every": 0}):
+        model = from_pretrained(tmp_path, format="int8", **remedy)
+        assert error(logits(model), logits(load_float(tmp_path))) < 0.05
 
 
 def without(tensors, part):
@@ -327,6 +463,10 @@ def without(tensors, part):
             "up_proj.bias' is not zero, but the model has no such bias",
         ),
         (
+            lambda t, c: (t | {"model.layers.0.mlp.act.scales": torch.ones(96)}, c),
+            "act.scales' scales an activation that the model lacks",
+        ),
+        (
             lambda t, c: (t, c | {"quantization_config": {"quant_method": "hqq"}}),
             r"layer 'model.layers.0.* \(hqq\)",
         ),
@@ -344,6 +484,7 @@ def test_bad_arguments_are_named(tmp_path, llama):
     for path, options, message in [
         (floats, {}, "has no quantized layer; expected one, or a format"),
         (quantized, {"format": "nf4"}, "is quantized already"),
+        (quantized, {"keep_float": ["o_proj"]}, "keep_float is .* is quantized already"),
         (quantized, {"dtype": torch.float64}, "dtype is torch.float64"),
         (floats, {"format": "nf4", "keep_float": ["proj"]}, "no linear layer that nybble can take"),
         (quantized, {"device_map": "auto"}, "device_map is 'auto'; expected device in its place"),

@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from nybble import Error
 
+from ._hooks import is_altered
+
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
@@ -40,6 +42,21 @@ def activate(sums: Tensor, name: str, gated: bool, limit: float = DEFAULT_LIMIT)
     return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-limit, limit) + 1)
 
 
+class ScaledActivation(torch.nn.Module):
+    """Divides by the factors that AWQ has multiplied into the next layer's columns."""
+
+    scales: Tensor
+
+    def __init__(self, activation: torch.nn.Module, scales: Tensor) -> None:
+        super().__init__()
+        self.activation = activation
+        self.register_buffer("scales", scales)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.activation(x)
+        return y / self.scales
+
+
 def recognize(
     module: torch.nn.Module, width: int, gated: bool, limit: float = DEFAULT_LIMIT
 ) -> str | None:
@@ -48,7 +65,7 @@ def recognize(
     Models implement one function under many names, and add clamps without changing the name, so
     this compares values, of every magnitude that occurs.
     """
-    if module.state_dict():
+    if module.state_dict() or any(map(is_altered, module.modules())):
         return None
     with torch.device("cpu"):
         generator = torch.Generator().manual_seed(0)

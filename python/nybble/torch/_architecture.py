@@ -2,8 +2,10 @@
 
 import copy
 import operator
+import re
+import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ._activations import recognize
+from ._hooks import is_altered
 
 QKV = ("q_proj", "k_proj", "v_proj")
 MLP = ("gate_proj", "up_proj", "down_proj")
@@ -55,20 +58,62 @@ def child_name(parent: str, child: str) -> str:
     return f"{parent}.{child}" if parent else child
 
 
-def worth_quantizing(model: Module, keep_float: Iterable[str]) -> Iterator[tuple[str, Module]]:
-    """Linear layers and experts, but for the output layer, routers and tied weights."""
-    kept = [keep_float] if isinstance(keep_float, str) else list(keep_float)
+def transformers_models(module: Module) -> Iterator[Any]:
+    """The module if it is one, or else the outermost within it, as in a model of PEFT's."""
+    if (loaded := sys.modules.get("transformers")) and isinstance(module, loaded.PreTrainedModel):
+        yield module
+    else:
+        for child in module.children():
+            yield from transformers_models(child)
+
+
+def kept_in_float32(model: Any) -> Iterator[Tensor]:
+    """The parameters that transformers does not narrow, as T5's `wo` would overflow float16."""
+    patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(model.config.dtype)]
+    for name, parameter in model.named_parameters():
+        if any(re.search(pattern, name) for pattern in patterns):
+            yield parameter
+
+
+def _output_layer(model: Any) -> Iterator[Module]:
+    """That of a language model, or else the last layer of a head, such as a classifier's."""
+    if (head := model.get_output_embeddings()) is not None:
+        yield from head.modules()
+    else:
+        base = set(model.base_model.modules())
+        yield from [m for m in model.modules() if is_linear(m) and m not in base][-1:]
+
+
+def _adapters(model: Module) -> Iterator[Module]:
+    """The modules that PEFT has added to train."""
+    for module in model.modules():
+        if _class_name(module).startswith("peft."):
+            added = (*getattr(module, "adapter_layer_names", ()), "prompt_encoder")
+            for name, child in module.named_children():
+                if name in added:
+                    yield from child.modules()
+
+
+def _is_router(model: Module, name: str) -> bool:
+    parent, _, own_name = name.removesuffix(".base_layer").rpartition(".")
+    return "router" in name or (
+        own_name.endswith("gate") and hasattr(model.get_submodule(parent), "experts")
+    )
+
+
+def worth_quantizing(model: Module, keep_float: Sequence[str]) -> Iterator[tuple[str, Module]]:
+    """Linear layers and experts, but for those that `quantize_` promises to leave."""
     users = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    kept_weights = {weight for weight, count in users.items() if count > 1}
+    kept_modules = set(_adapters(model))
+    for each in transformers_models(model):
+        kept_weights.update(map(id, kept_in_float32(each)))
+        kept_modules.update(_output_layer(each))
     for name, module in model.named_modules():
-        weights = [getattr(module, weight) for weight in weight_names(module)]
-        if not weights or module is head or any(part in name for part in kept):
+        weights = {id(getattr(module, weight)) for weight in weight_names(module)}
+        if not weights or weights & kept_weights or module in kept_modules:
             continue
-        parent, _, own_name = name.rpartition(".")
-        routes = "router" in name or (
-            own_name.endswith("gate") and hasattr(model.get_submodule(parent), "experts")
-        )
-        if not routes and all(users[id(weight)] <= 1 for weight in weights):
+        if not _is_router(model, name) and not any(part in name for part in keep_float):
             yield name, module
 
 
@@ -90,6 +135,8 @@ def _formula(node: Any) -> Any:
 
 def mlp_activation(module: Module) -> str | None:
     """If all that the module does is down_proj(f(gate_proj(x)) * up_proj(x)), the name of f."""
+    if any(map(is_altered, module.modules())):
+        return None
     try:
         nodes = list(_ChildrenAsLeaves().trace(module).nodes)
     except Exception:  # Whatever cannot be traced does more than that.

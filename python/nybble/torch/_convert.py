@@ -18,7 +18,8 @@ from . import _architecture as architecture
 from ._activations import DEFAULT_LIMIT, recognize
 from ._architecture import MLP, QKV, as_rows_of_outputs, child_name, weight_names
 from ._experts import Experts
-from ._fused import Fused, GatedMLP, fuse_attention
+from ._fused import Fused, GatedMLP, ModelMLP, fuse_attention
+from ._hooks import refuse_altered
 from ._linear import Linear
 from ._weight import Options
 
@@ -81,12 +82,18 @@ class Converter:
         self._advance = advance
         self._replaced: WeakKeyDictionary[Module, Module] = WeakKeyDictionary()
 
-    def convert(self, name: str, module: Module) -> Module:
+    def convert(self, model: Module) -> None:
+        for name, module in model.named_modules():
+            if self._has_source(name, module):
+                refuse_altered(name, module)
+        self._convert_children("", model)
+
+    def _converted(self, name: str, module: Module) -> Module:
         """The module's replacement, or the module with its children replaced."""
         if module in self._replaced:
             return self._replaced[module]
         new: Module | None = None
-        if any(child_name(name, weight) in self._sources for weight in weight_names(module)):
+        if self._has_source(name, module):
             is_experts = architecture.is_experts(module)
             new = self._experts(name, module) if is_experts else self._linear(name, module)
         elif self._can_fuse(name, MLP):
@@ -96,13 +103,16 @@ class Converter:
         if new is not None:
             self._replaced[module] = new.train(module.training)
             return new
-        self.convert_children(name, module)
+        self._convert_children(name, module)
         return module
 
-    def convert_children(self, name: str, module: Module) -> None:
+    def _convert_children(self, name: str, module: Module) -> None:
         for key in module._modules:
             if (child := module._modules[key]) is not None:
-                module._modules[key] = self.convert(child_name(name, key), child)
+                module._modules[key] = self._converted(child_name(name, key), child)
+
+    def _has_source(self, name: str, module: Module) -> bool:
+        return any(child_name(name, weight) in self._sources for weight in weight_names(module))
 
     def _can_fuse(self, name: str, children: Sequence[str]) -> bool:
         keys = (child_name(name, f"{child}.weight") for child in children)
@@ -166,7 +176,7 @@ class Converter:
             return None
         bias = _joined_bias(_alternate, layers[:2], [gate, up])
         options = self._options_for(layers[0].weight)
-        mlp = GatedMLP(gate_up, down, activation, bias, layers[2].bias, **options)
+        mlp = ModelMLP(gate_up, down, activation, bias, layers[2].bias, **options)
         self._finish(name, (f"{child}.weight" for child in MLP))
         return mlp
 
@@ -206,7 +216,7 @@ def quantizing(module: Module, weight: Any, format: str) -> Source:
     return lambda expert: [nybble.quantize(as_rows_of_outputs(module, weight, expert), format)]
 
 
-def float_sources(model: Module, format: str, keep_float: Iterable[str]) -> dict[str, Source]:
+def float_sources(model: Module, format: str, keep_float: Sequence[str]) -> dict[str, Source]:
     return {
         child_name(name, weight): quantizing(module, getattr(module, weight), format)
         for name, module in architecture.worth_quantizing(model, keep_float)

@@ -63,7 +63,8 @@ class Experts(torch.nn.Module):
         self.register_parameter("down_proj_bias", as_bias(down_bias, (count, outputs), options))
         self.expert_map: Tensor | None = None
         if expert_map is not None:
-            device = self.down_proj.device
+            # No state holds the map, so it must keep its values while the weights have none.
+            device = "cpu" if self.down_proj.packed.is_meta else self.down_proj.device
             self.expert_map = torch.tensor(expert_map, dtype=torch.int32, device=device)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
@@ -74,7 +75,7 @@ class Experts(torch.nn.Module):
         return self
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """Takes [tokens, H] and twice [tokens, top_k]. An id of no expert here adds nothing."""
+        """Takes [..., H] and twice [..., top_k]. An id of no expert here adds nothing."""
         x = hidden_states.to(_ops.product_type(hidden_states))
         ids, weights = top_k_index, top_k_weights
         gate_up, down = self.gate_up_proj, self.down_proj
@@ -106,6 +107,8 @@ class Experts(torch.nn.Module):
 
     def _one_by_one(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """What the grouped kernels cannot do. The host waits to learn each expert's tokens."""
+        leading = x.shape[:-1]
+        x, ids, weights = (t.reshape(leading.numel(), t.shape[-1]) for t in (x, ids, weights))
         if self.expert_map is not None:
             known = (ids >= 0) & (ids < len(self.expert_map))
             ids = torch.where(known, self.expert_map[ids * known], -1)
@@ -115,7 +118,7 @@ class Experts(torch.nn.Module):
             tokens, choices = torch.where(ids == expert)
             outputs = self._expert(expert, x[tokens])
             y.index_add_(0, tokens, outputs.float() * weights[tokens, choices, None].float())
-        return y.to(x.dtype)
+        return y.to(x.dtype).view(*leading, y.shape[1])
 
     def _expert(self, index: int, x: Tensor) -> Tensor:
         first, second = (

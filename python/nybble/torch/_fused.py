@@ -13,6 +13,7 @@ from typing_extensions import Unpack
 from nybble import Error, QuantizedMatrix, RmsNorm
 
 from ._activations import FUNCTIONS, checked
+from ._hooks import is_altered
 from ._linear import Linear
 from ._ops import normalize
 from ._weight import Options, PackedWeight, as_bias
@@ -148,6 +149,14 @@ class GatedMLP(torch.nn.Module):
         return f"activation={self.activation}"
 
 
+class ModelMLP(GatedMLP):
+    """One that replaces a model's own, whose callers may pass the input by its name there."""
+
+    def forward(self, *args: Any, norm: RmsNorm | None = None, **named: Any) -> Tensor:
+        (x,) = *args, *named.values()
+        return super().forward(x, norm)
+
+
 def _is_untouched(module: torch.nn.Module) -> bool:
     """False once an adapter has wrapped the projection, or a hook waits for its call."""
-    return type(module) is Projection and not (module._forward_hooks or module._forward_pre_hooks)
+    return type(module) is Projection and not is_altered(module)

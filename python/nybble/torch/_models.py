@@ -1,7 +1,6 @@
 """The two ways to a quantized model: from one in memory, and from a checkpoint."""
 
 import os
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ import torch
 import nybble
 from nybble import Error
 
-from ._architecture import weight_names
+from ._architecture import transformers_models, weight_names
 from ._convert import Converter, float_sources
 from ._weight import Options, Precision, check_arithmetic
 
@@ -39,7 +38,8 @@ def quantize_(
 ) -> Model:
     """Swaps the model's linear layers and experts for quantized ones, in place, and returns it.
 
-    The output layer of a transformers model, routers and tied weights stay float.
+    Routers, tied weights and PEFT's adapters stay float. So do a transformers model's output layer
+    and the layers that it keeps in float32.
 
     Args:
         format: Of the weights, such as "int4-g128" or "nvfp4".
@@ -54,14 +54,14 @@ def quantize_(
             "model is a single layer, which cannot be replaced in place; expected its parent, "
             "or use nybble.torch.Linear(nybble.quantize(layer.weight, format), layer.bias)"
         )
-    if not (sources := float_sources(model, format, keep_float)):
+    if not (sources := float_sources(model, format, _as_tuple(keep_float))):
         raise Error("model has no float linear layer to quantize; expected at least one")
     options: Options = {"precision": precision, "activations": activations}
-    Converter(sources, fuse, options).convert_children("", model)
-    if (loaded := sys.modules.get("transformers")) and isinstance(model, loaded.PreTrainedModel):
+    Converter(sources, fuse, options).convert(model)
+    for each in transformers_models(model):
         from ._transformers import mark_as_quantized
 
-        mark_as_quantized(model)
+        mark_as_quantized(each)
     return model
 
 
@@ -83,7 +83,8 @@ def from_pretrained(
         path_or_hub_id: A model in safetensors: its folder, or its name on the Hugging Face Hub.
         dtype: Of the activations and the float weights. "auto" is the config's.
         format: For a float checkpoint: the format to which its layers are rounded as they load.
-        keep_float, activations, precision: As for `quantize_`.
+        keep_float: With `format`, as for `quantize_`.
+        activations, precision: As for `quantize_`.
         fuse: Joins q, k and v, and gate and up, where the architecture and the formats allow.
         kwargs: For the Hub, such as `revision`, and for transformers, such as `trust_remote_code`.
     """
@@ -100,6 +101,9 @@ def from_pretrained(
     checkpoint = nybble.load(path)
     if checkpoint and format is not None:
         raise Error(f"format is {format!r}, but {path} is quantized already; expected None")
+    keep_float = _as_tuple(keep_float)
+    if checkpoint and keep_float:
+        raise Error(f"keep_float is {keep_float!r}, but {path} is quantized already; expected ()")
 
     folder = path if path.is_dir() else path.parent
     model, stored = _transformers.load_floats(checkpoint, folder, dtype, format, keep_float, kwargs)
@@ -108,11 +112,15 @@ def from_pretrained(
         raise Error(f"{path} has no linear layer that nybble can take; expected at least one")
     options: Options = {"device": device, "precision": precision, "activations": activations}
     with _transformers.progress_bar(len(sources)) as bar:
-        Converter(sources, fuse, options, bar.update).convert_children("", model)
+        Converter(sources, fuse, options, bar.update).convert(model)
     _transformers.mark_as_quantized(model)
     # Adapters record their base by this name.
     model.name_or_path = model.config.name_or_path = os.fspath(path_or_hub_id)
     return model.to(device)
+
+
+def _as_tuple(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def _local_path(path_or_hub_id: str | os.PathLike[str], hub: dict[str, Any]) -> Path:

@@ -8,7 +8,7 @@ import copy
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,12 +23,16 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nybble import Checkpoint, Error, QuantizedMatrix
 
-from ._architecture import child_name, is_experts, weight_names, worth_quantizing
+from ._activations import ScaledActivation
+from ._architecture import child_name, is_experts, kept_in_float32, weight_names, worth_quantizing
 from ._convert import Source, quantizing
+from ._weight import PackedWeight
 
 _FLOATS = ("f32", "f16", "bf16")
 #: The conversions that only stack experts, each of which may be gate and up one below the other.
 _STACKINGS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+#: AWQ's, in models whose MLP has no gate, such as StarCoder2, Falcon and BLOOM.
+_ACTIVATION_SCALES = (".act.scales", ".gelu_impl.scales")
 
 
 class _Place(NamedTuple):
@@ -46,7 +50,8 @@ class _Skeleton:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.parameters: dict[str, Tensor] = model.state_dict()
+        self.parameters: dict[str, Tensor] = model.state_dict(keep_vars=True)
+        self.in_float32 = set(kept_in_float32(model))
         transforms = get_model_conversion_mapping(model)
         self._converters = [t for t in transforms if hasattr(t, "operations")]
         self._renamings = [t for t in transforms if not hasattr(t, "operations")]
@@ -87,6 +92,10 @@ class _Plan:
         for key, place in self._places.items():
             if place and not place.is_converted and (format or key in self._layers):
                 self._keys[place.parameter][place.expert, place.part] = key
+        # transformers would tie an absent parameter to the placeholder of its stored twin.
+        stored = {place.parameter for place in self._places.values() if place}
+        absent = {tensor for name, tensor in skeleton.parameters.items() if name not in stored}
+        self._needed_as_floats = absent | skeleton.in_float32
         self.sources: dict[str, Source] = {}
 
     def _quantized_layers(self) -> dict[str, str]:
@@ -118,6 +127,8 @@ class _Plan:
     def take(self, name: str, module: Any) -> None:
         """Makes sources for the module's weights, if the checkpoint has one for every part."""
         parameters = [child_name(name, weight) for weight in weight_names(module)]
+        if any(self._skeleton.parameters.get(p) in self._needed_as_floats for p in parameters):
+            return
         count = len(module.down_proj) if is_experts(module) else 0
         if all(self._is_complete(self._keys[parameter], count) for parameter in parameters):
             for parameter in parameters:
@@ -157,15 +168,31 @@ class _Plan:
                 tensors[key] = _as_tensor(self._checkpoint.tensor(key))
             elif place:
                 weights = torch.from_numpy(self._checkpoint[self._layers[key]].dequantize())
-                tensors[key] = weights.to(self._skeleton.parameters[place.parameter].dtype)
+                parameter = self._skeleton.parameters[place.parameter]
+                is_wide = parameter in self._skeleton.in_float32
+                tensors[key] = weights if is_wide else weights.to(parameter.dtype)
                 decoded.append(self._layers[key])
         if decoded:
             warnings.warn(
                 f"{len(decoded)} quantized matrices, such as {decoded[0]!r}, are held as floats, "
-                "since the model does not use them as they are in linear layers or experts",
+                "since the model ties them, keeps them in float32, or does not use them as they "
+                "are in linear layers or experts",
                 stacklevel=4,
             )
         return tensors
+
+
+def _scale_activation(model: Any, key: str, scales: Tensor) -> None:
+    """A checkpoint's keys may begin at the base model or above it, whichever `model` is."""
+    name = key.removesuffix(".scales").removeprefix(f"{model.base_model_prefix}.")
+    try:
+        activation = model.base_model.get_submodule(name)
+    except AttributeError:
+        raise Error(
+            f"tensor {key!r} scales an activation that the model lacks", "bad_file"
+        ) from None
+    scaled = ScaledActivation(activation, scales.to(model.config.dtype))
+    model.base_model.set_submodule(name, scaled.train(model.training))
 
 
 def _read_config(folder: Path, dtype: torch.dtype | str, kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -199,13 +226,14 @@ def load_floats(
     folder: Path,
     dtype: torch.dtype | str,
     format: str | None,
-    keep_float: Iterable[str],
+    keep_float: Sequence[str],
     kwargs: dict[str, Any],
 ) -> tuple[Any, dict[str, Source]]:
     """The model on the CPU, and the sources for the weights that are placeholders in it."""
     config, others = _read_config(folder, dtype, kwargs)
     empty = _empty_model(copy.deepcopy(config), kwargs.get("trust_remote_code"))
-    plan = _Plan(checkpoint, _Skeleton(empty), format)
+    skeleton = _Skeleton(empty)
+    plan = _Plan(checkpoint, skeleton, format)
     if format is None and not checkpoint:
         raise Error(f"{folder} has no quantized layer; expected one, or a format to round them to")
     for name, module in worth_quantizing(empty, keep_float) if format else empty.named_modules():
@@ -217,6 +245,8 @@ def load_floats(
         )
     with torch.device("cpu"):
         tensors = plan.tensors()
+    scale_keys = [k for k in tensors if k.endswith(_ACTIVATION_SCALES) and not skeleton.place(k)]
+    scales = {key: tensors.pop(key) for key in scale_keys}
     model, report = type(empty).from_pretrained(
         None,
         config=config,
@@ -231,6 +261,8 @@ def load_floats(
             f"such as {missing[0]!r}",
             "bad_file",
         )
+    for key, values in scales.items():
+        _scale_activation(model, key, values)
     return model, plan.sources
 
 
@@ -250,4 +282,5 @@ class _Quantizer(HfQuantizer):
 
 
 def mark_as_quantized(model: Any) -> None:
-    model.hf_quantizer = _Quantizer(QuantizationConfigMixin("nybble"))
+    if any(isinstance(module, PackedWeight) for module in model.modules()):
+        model.hf_quantizer = _Quantizer(QuantizationConfigMixin("nybble"))

@@ -15,6 +15,8 @@ from . import _ops
 
 Precision = Literal["exact", "fast"]
 
+_FOR_A_TENSOR = "Use its dequantize(), or name the layer in keep_float"
+
 
 class Options(TypedDict, total=False):
     """What every layer takes."""
@@ -128,8 +130,16 @@ class PackedWeight(torch.nn.Module):
             return y
         raise Error(
             f"{getattr(function, '__name__', function)} got a quantized weight; expected a tensor. "
-            "Use its dequantize(), or keep the layer float"
+            + _FOR_A_TENSOR
         )
+
+    def __getattr__(self, name: str) -> Any:
+        """For models that change a weight as they run, as RWKV does."""
+        if not name.startswith("_") and hasattr(Tensor, name):
+            raise AttributeError(
+                f"a quantized weight is no tensor, and has no {name}. {_FOR_A_TENSOR}"
+            )
+        return super().__getattr__(name)
 
     def __matmul__(self, columns: Tensor) -> Tensor:
         """W @ columns, as Mamba's mixers write it."""
