@@ -4,6 +4,7 @@
 
 #include "commands.hpp"
 #include "decoded_error.hpp"
+#include "layers.hpp"
 #include "npy.hpp"
 #include "nybble/checkpoint.hpp"
 #include "nybble/error.hpp"
@@ -11,16 +12,12 @@
 namespace nybble::cli {
 namespace {
 
-constexpr std::string_view kDefaultFormat = "int4-g128";
-
 /// The layers to report on: quantized and unsupported ones, and float ones if those are wanted.
-std::vector<LayerInfo> chosen_layers(const Checkpoint& checkpoint,
-                                     const CheckArguments& arguments) {
+std::vector<LayerInfo> layers_to_check(const Checkpoint& checkpoint,
+                                       const CheckArguments& arguments) {
   std::vector<LayerInfo> layers(checkpoint.layers().begin(), checkpoint.layers().end());
   const auto is_float = [](const LayerInfo& layer) { return layer.kind == LayerKind::floating; };
-  const bool has_quantized =
-      std::ranges::count(layers, LayerKind::quantized, &LayerInfo::kind) != 0;
-  if (has_quantized && !arguments.format) std::erase_if(layers, is_float);
+  if (has_quantized_layer(checkpoint) && !arguments.format) std::erase_if(layers, is_float);
   std::erase_if(layers, [&](const LayerInfo& layer) {
     return layer.name.find(arguments.layer) == std::string::npos;
   });
@@ -170,7 +167,7 @@ class LayerChecker {
 
 bool run_check(const CheckArguments& arguments) {
   const Checkpoint checkpoint(arguments.path);
-  const std::vector<LayerInfo> layers = chosen_layers(checkpoint, arguments);
+  const std::vector<LayerInfo> layers = layers_to_check(checkpoint, arguments);
   LayerChecker checker(checkpoint, arguments);
   const Record setting =
       checker.bench().describe(arguments.recipe) +

@@ -12,6 +12,8 @@
 
 namespace nybble::cli {
 
+inline constexpr const char* kDefaultFormat = "int4-g128";
+
 struct Arguments {
   bool json = false;
 };
@@ -42,7 +44,7 @@ struct CheckArguments : RunArguments {
 
 /// Products with each of these formats, shapes, M and precisions.
 struct Workloads {
-  std::vector<std::string> formats = {"int4-g128"};
+  std::vector<std::string> formats = {kDefaultFormat};
   std::vector<std::string> models;
   std::vector<std::string> shapes;  ///< Each "NxK".
   std::vector<std::int64_t> rows;
@@ -63,7 +65,7 @@ struct TuneArguments : Arguments {
 struct QuantizeArguments : Arguments {
   std::string source;
   std::string destination;
-  std::string format = "int4-g128";
+  std::string format = kDefaultFormat;
   QuantizeCheckpointOptions options;
 };
 
@@ -73,9 +75,6 @@ bool run_check(const CheckArguments& arguments);
 bool run_bench(const BenchArguments& arguments);
 bool run_tune(const TuneArguments& arguments);
 bool run_quantize(const QuantizeArguments& arguments);
-
-/// The models whose layers `bench` and `tune` know.
-std::vector<std::string> model_names();
 
 inline std::string name_of(Precision precision) {
   return precision == Precision::fast ? "fast" : "exact";
@@ -89,8 +88,5 @@ inline MatrixSpec weight_spec(std::string_view format_name, std::int64_t n, std:
   spec.validate();
   return spec;
 }
-
-/// "cpu (AMD EPYC, avx2, 2 threads)", or the like.
-std::string describe_device(Device device);
 
 }  // namespace nybble::cli

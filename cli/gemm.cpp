@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <random>
 #include <utility>
 
@@ -77,7 +78,7 @@ bool run_gemm(const GemmArguments& arguments) {
   Recipe recipe = arguments.recipe;
   if (!recipe.a && !arguments.format && recipe.d && recipe.d->format) recipe.a = recipe.d;
   const std::string format =
-      arguments.format.value_or(recipe.a && recipe.a->format ? recipe.a->name() : "int4-g128");
+      arguments.format.value_or(recipe.a && recipe.a->format ? recipe.a->name() : kDefaultFormat);
   const Plan plan = plan_of(arguments, recipe, format);
   Bench bench = arguments.open_bench();
 
@@ -95,7 +96,8 @@ bool run_gemm(const GemmArguments& arguments) {
     const DeviceMatrix original =
         DeviceMatrix::gaussian(Device{}, DType::bf16, spec.rows, spec.cols, ~seed);
     group.push_back(quantize(original.view(), spec.format));
-    quantization_error = decoded_error(group.back(), original.view());
+    quantization_error =
+        std::max(quantization_error.value_or(0), decoded_error(group.back(), original.view()));
   }
   const Measurement measurement =
       bench.measure(bench.prepare(std::move(group), recipe), plan.members, recipe);

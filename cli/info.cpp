@@ -6,9 +6,9 @@
 namespace nybble::cli {
 namespace {
 
-/// The kernels chosen for the most common format on a typical layer.
+/// The kernels chosen for the default format on a typical layer.
 std::vector<Record> typical_choices(Device device) {
-  const MatrixSpec spec = weight_spec("int4-g128", 4096, 4096);
+  const MatrixSpec spec = weight_spec(kDefaultFormat, 4096, 4096);
   const Buffer memory(device, packed_size(spec, device));
   const PackedMatrix b(spec, device, {static_cast<const std::byte*>(memory.data()), memory.size()});
   const DType dtype = default_dtype(device);
@@ -41,14 +41,6 @@ Value xe_absence() {
 
 }  // namespace
 
-std::string describe_device(Device device) {
-  const DeviceInfo info = device_info(device);
-  const char* unit = device.kind == DeviceKind::xe ? " compute units" : " multiprocessors";
-  const std::string cores = device == Device{} ? std::to_string(num_threads()) + " threads"
-                                               : std::to_string(info.cores) + unit;
-  return device.name() + " (" + info.model + ", " + info.path + ", " + cores + ")";
-}
-
 bool run_info(const Arguments& arguments) {
   const bool json = arguments.json;
   const BuildInfo build = build_info();
@@ -58,6 +50,7 @@ bool run_info(const Arguments& arguments) {
                           {"tuned_gpu_kernels", build.tuned_gpu_kernels},
                           {"xe_architectures", build.xe_architectures},
                           {"xe_precompiled", build.xe_precompiled},
+                          {"tuned_xe_kernels", build.tuned_xe_kernels},
                           {"no_xe_device", xe_absence()},
                           {"best_device", best_device().name()}};
   const Table choice_table({{"a", "  A", Style::number, 6},
@@ -72,8 +65,9 @@ bool run_info(const Arguments& arguments) {
     print_labelled("CPU paths", text_of(summary, "cpu_paths"));
     print_labelled("CUDA code", text_of(summary, "cuda_architectures"));
     print_labelled("tuned CUDA", text_of(summary, "tuned_gpu_kernels"));
-    print_labelled("Xe code", text_of(summary, "xe_architectures"));
-    print_labelled("precompiled", text_of(summary, "xe_precompiled"));
+    print_labelled("Xe code", text_of(summary, "xe_architectures") +
+                                  " (precompiled: " + text_of(summary, "xe_precompiled") + ")");
+    print_labelled("tuned Xe", text_of(summary, "tuned_xe_kernels"));
     if (has_value(summary, "no_xe_device")) print_labelled("Xe", text_of(summary, "no_xe_device"));
     print_labelled("best device", text_of(summary, "best_device"));
   }

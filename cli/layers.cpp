@@ -79,4 +79,8 @@ std::vector<std::string> model_names() {
   return names;
 }
 
+bool has_quantized_layer(const Checkpoint& checkpoint) {
+  return std::ranges::count(checkpoint.layers(), LayerKind::quantized, &LayerInfo::kind) != 0;
+}
+
 }  // namespace nybble::cli

@@ -1,4 +1,4 @@
-// The shapes of weights that `bench` and `tune` go through.
+// The layers that commands go through: those of known models, given shapes, or a checkpoint's.
 
 #pragma once
 
@@ -21,8 +21,13 @@ struct Layer {
   std::vector<WeightShape> shapes;
 };
 
+/// The models whose layers `bench` and `tune` know.
+std::vector<std::string> model_names();
+
 /// Both give the device's defaults where nothing is named.
 std::vector<Layer> chosen_layers(const Workloads& workloads, bool on_cpu);
 std::vector<std::int64_t> chosen_rows(const Workloads& workloads, bool on_cpu);
+
+bool has_quantized_layer(const Checkpoint& checkpoint);
 
 }  // namespace nybble::cli

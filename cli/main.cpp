@@ -10,6 +10,7 @@
 #include <memory>
 
 #include "commands.hpp"
+#include "layers.hpp"
 #include "nybble/error.hpp"
 
 namespace nybble::cli {
@@ -32,9 +33,15 @@ T& attach(CLI::App& command, Action& action, bool (*run)(const T&)) {
 /// An option whose text the library reads, and whose errors it words.
 template <class Target, class Parse>
 void add_parsed(CLI::App& command, const char* name, Target& target, Parse parse,
-                const char* help) {
-  command.add_option_function<std::string>(
-      name, [&target, parse](const std::string& text) { target = parse(text); }, help);
+                const std::string& help) {
+  const auto read = [&target, parse, name](const std::string& text) {
+    try {
+      target = parse(text);
+    } catch (const Error& error) {
+      throw CLI::ValidationError(name, error.what());
+    }
+  };
+  command.add_option_function<std::string>(name, read, help);
 }
 
 template <class Enum>
@@ -72,7 +79,7 @@ void add_threads(CLI::App& command) {
 
 void add_run_options(CLI::App& command, RunArguments& arguments) {
   add_parsed(command, "--device", arguments.device, Device::parse,
-             "cpu or cuda[:i] [the best present]");
+             "cpu, cuda[:i] or xe[:i] [the first CUDA GPU, else the CPU]");
   add_threads(command);
   add_parsed(command, "--a", arguments.recipe.a, OperandType::parse,
              "Type of A: f32, f16, bf16, or a block-scaled format [f32 on the CPU, bf16 on a GPU]");
@@ -129,8 +136,9 @@ void add_gemm(CLI::App& app, Action& action) {
   GemmArguments& arguments = attach(command, action, run_gemm);
   arguments.method.unfused = false;
   arguments.method.checked_products = std::int64_t{1} << 28;
-  command.add_option("--b", arguments.format,
-                     "Format of B [that of a block-scaled A, or int4-g128]");
+  command.add_option(
+      "--b", arguments.format,
+      std::string("Format of B [that of a block-scaled A, or ") + kDefaultFormat + "]");
   command.add_option("--m", arguments.m, "Rows of A")->check(dimension(0));
   command.add_option("--n", arguments.n, "Rows of B")->check(dimension(1));
   command.add_option("--k", arguments.k, "Columns of both")->check(dimension(1));
@@ -158,7 +166,8 @@ void add_check(CLI::App& app, Action& action) {
       ->required();
   command.add_option("--layer", arguments.layer, "Only layers whose names hold this");
   add_parsed(command, "--format", arguments.format, Format::parse,
-             "Quantize float layers to this [int4-g128, if no layer is quantized]");
+             std::string("Quantize float layers to this [") + kDefaultFormat +
+                 ", if no layer is quantized]");
   command.add_option("--expected", arguments.expected,
                      "A float32 .npy file that the decoded weights must equal");
   command.add_option("--m", arguments.m, "Rows of A")->check(dimension(1));
@@ -198,7 +207,7 @@ void add_tune(CLI::App& app, Action& action) {
   TuneArguments& arguments = attach(command, action, run_tune);
   command.add_option("path", arguments.path, "A checkpoint whose layers to tune for");
   add_workloads(command, arguments.workloads);
-  add_parsed(command, "--a", arguments.a, parse_dtype, "Type of A: f16 or bf16 [bf16]");
+  add_parsed(command, "--a", arguments.a, parse_dtype, "Type of A: f32, f16 or bf16 [bf16]");
   add_parsed(command, "--device", arguments.device, Device::parse, "cuda[:i] [the first]");
 }
 
@@ -230,7 +239,7 @@ int report(std::string_view message, int status) {
   return status;
 }
 
-int run(int argc, char** argv) {
+int parse_and_run(int argc, char** argv) {
   CLI::App app("Low-bit matrix multiplication.", "nybble");
   app.set_version_flag("--version", [] { return "nybble " + build_info().version; });
   app.require_subcommand(0, 1);
@@ -258,6 +267,11 @@ int run(int argc, char** argv) {
   } catch (const std::bad_alloc&) {
     return report("out of memory", kBadInput);
   }
+}
+
+int run(int argc, char** argv) {
+  const int status = parse_and_run(argc, argv);
+  return std::cout.flush() ? status : report("cannot write to standard output", kBadInput);
 }
 
 }  // namespace

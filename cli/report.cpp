@@ -8,6 +8,8 @@
 #include <sstream>
 #include <utility>
 
+#include "nybble/context.hpp"
+
 namespace nybble::cli {
 namespace {
 
@@ -111,6 +113,17 @@ std::string text_of(const Record& record, std::string_view key, Style style) {
     return list.empty() ? "none" : list;
   }
   return "-";
+}
+
+std::string describe_device(Device device) {
+  const DeviceInfo info = device_info(device);
+  const auto counted = [](int count, const char* unit) {
+    return std::to_string(count) + ' ' + unit + (count == 1 ? "" : "s");
+  };
+  const char* unit = device.kind == DeviceKind::xe ? "compute unit" : "multiprocessor";
+  const std::string cores =
+      device == Device{} ? counted(num_threads(), "thread") : counted(info.cores, unit);
+  return device.name() + " (" + info.model + ", " + info.path + ", " + cores + ")";
 }
 
 std::string printable(std::string_view text) {

@@ -9,14 +9,17 @@
 #include <variant>
 #include <vector>
 
+#include "nybble/device.hpp"
+
 namespace nybble::cli {
 
 /// The empty alternative is a figure that was not measured: null in JSON, "-" in a table.
 using Value =
     std::variant<std::monostate, bool, std::int64_t, double, std::string, std::vector<std::string>>;
 
-inline Value optional_value(std::optional<double> number) {
-  return number ? Value(*number) : Value();
+template <class T>
+Value optional_value(std::optional<T> figure) {
+  return figure ? Value(*figure) : Value();
 }
 
 struct Field {
@@ -61,6 +64,9 @@ void print_labelled(std::string_view label, std::string_view text);
 
 bool has_value(const Record& record, std::string_view key);
 std::string text_of(const Record& record, std::string_view key, Style style = Style::text);
+
+/// "cpu (AMD EPYC, avx2, 2 threads)", or the like.
+std::string describe_device(Device device);
 
 /// Escapes control characters, so that a name from a file cannot steer the terminal.
 std::string printable(std::string_view text);

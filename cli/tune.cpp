@@ -52,8 +52,7 @@ class Specs {
 
   /// Its quantized layers, or else its projections in the formats given. Each alone, and joined.
   void add(const Workloads& workloads, const Checkpoint& checkpoint) {
-    const bool has_quantized =
-        std::ranges::count(checkpoint.layers(), LayerKind::quantized, &LayerInfo::kind) != 0;
+    const bool has_quantized = has_quantized_layer(checkpoint);
     std::set<std::tuple<std::string, std::string, std::int64_t, std::int64_t>> seen;
     for (const LayerInfo& layer : checkpoint.layers()) {
       const bool wanted = has_quantized ? layer.kind == LayerKind::quantized

@@ -36,12 +36,10 @@ int main() try {
   nybble::matmul(problem);
   nybble::copy(device, y.data(), d.data(), d.size());
 
-  const nybble::Comparison comparison = nybble::compare_with_reference(
-      {x.data(), DType::f32, kM, kK}, quantized, {y.data(), DType::f32, kM, kN});
-  std::cout << nybble::kernel_name(problem) << ": relative error " << comparison.error << '\n';
-  return comparison.error <= nybble::error_bound(DType::f32, DType::f32, nybble::Precision::exact)
-             ? 0
-             : 1;
+  const double error = nybble::compare_with_reference({x.data(), DType::f32, kM, kK}, quantized,
+                                                      {y.data(), DType::f32, kM, kN});
+  std::cout << nybble::kernel_name(problem) << ": relative error " << error << '\n';
+  return error <= nybble::error_bound(DType::f32, DType::f32, nybble::Precision::exact) ? 0 : 1;
 } catch (const nybble::Error& error) {
   std::cerr << error.what() << '\n';
   return 1;

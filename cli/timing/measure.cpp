@@ -39,6 +39,16 @@ Value quotient(std::optional<double> dividend, std::optional<double> divisor) {
   return dividend && divisor ? Value(*dividend / *divisor) : Value();
 }
 
+/// A GPU's peak is measured in bf16. Tensor cores take 8-bit codes at twice that rate, and 4-bit
+/// ones at four times. Of a group's kernels the quickest counts.
+double peak_factor(std::string_view kernel) {
+  const auto has = [&](std::string_view part) {
+    return kernel.find(part) != std::string_view::npos;
+  };
+  if (has("/scaled-mma/e2m1")) return 4;
+  return has("/scaled-mma/") || has("/fp8-wgmma/") || has("/tma-fp8/") ? 2 : 1;
+}
+
 std::unique_ptr<Rig> make_rig(Device device) {
 #ifdef NYBBLE_CLI_HAS_CUDA
   if (device.kind == DeviceKind::cuda) return make_cuda_rig(device);
@@ -50,7 +60,7 @@ std::unique_ptr<Rig> make_rig(Device device) {
 
 Measurement operator+(Measurement first, const Measurement& second) {
   first.error = std::max(first.error, second.error);
-  first.repeatable = first.repeatable && second.repeatable;
+  first.repeatable = std::min(first.repeatable, second.repeatable);
   if (!first.timing || !second.timing) return first;
   Timing& total = *first.timing;
   const Timing& other = *second.timing;
@@ -70,7 +80,7 @@ Record to_record(const Measurement& measurement) {
                          {"passed", measurement.passed()},
                          {"rel_error", measurement.error},
                          {"error_bound", measurement.bound},
-                         {"repeatable", measurement.repeatable}};
+                         {"repeatable", optional_value(measurement.repeatable)}};
   if (!measurement.timing) return checks + Record{{"us", {}}};
   const Timing& timing = *measurement.timing;
   const double gigabytes = 1e-3 * timing.bytes;  // So that a quotient by microseconds is in GB/s.
@@ -117,25 +127,25 @@ Measurement Bench::measure(const Weights& weights, std::span<const Member> membe
 
   call(0);
   Measurement result;
-  result.kernel = kernel_name(calls[0][0], options);
-  // A gated output is the product of two factors, each of which may be off by the bound.
-  result.bound = error_bound(calls[0][0], recipe.precision) * (recipe.gated ? 2 : 1);
+  result.kernel =
+      recipe.device_group ? kernel_name(groups[0], options) : kernel_name(calls[0], options);
+  result.bound = error_bound(calls[0][0], recipe.precision);
   std::vector<DeviceMatrix> checked;
   const auto products = method_.checked_products / std::ssize(members);
   for (std::size_t i = 0; i < members.size(); ++i) {
     const Operands host = operands[i].sample();
-    const Comparison comparison =
-        compare_with_reference(host.problem(), weights.group()[i], products);
-    result.error = std::max(result.error, comparison.error);
+    const double error = compare_with_reference(host.problem(), weights.group()[i], products);
+    result.error = std::max(result.error, error);
     checked.push_back(host.d());
   }
   if (!rig_ || members[0].m == 0) return result;
 
   for (const Operands& member : operands) member.d().poison();
   result.timing = time(call, weights, members, recipe, result.kernel);
-  for (std::size_t i = 0; i < members.size(); ++i) {
-    result.repeatable = result.repeatable && operands[i].d().sample().has_same_bits(checked[i]);
-  }
+  result.repeatable =
+      std::ranges::equal(operands, checked, [](const Operands& member, const DeviceMatrix& d) {
+        return member.d().sample().has_same_bits(d);
+      });
   return result;
 }
 
@@ -177,9 +187,7 @@ Timing Bench::time(const Call& call, const Weights& weights, std::span<const Mem
     timing.operations += 2.0 * static_cast<double>(members[i].m) * matrix.rows() * matrix.cols();
   }
   timing.memory_time = timing.bytes / *bandwidth;
-  // Tensor cores multiply fp8 at twice the rate that was measured in bf16.
-  const double speedup = kernel.find("-fp8/") != std::string::npos ? 2 : 1;
-  if (peak) timing.compute_time = timing.operations / (*peak * speedup);
+  if (peak) timing.compute_time = timing.operations / (*peak * peak_factor(kernel));
   timing.limit = std::max(timing.memory_time, timing.compute_time.value_or(0));
   return timing;
 }

@@ -48,10 +48,10 @@ struct Measurement {
   std::string kernel;
   double error = 0;
   double bound = 0;
-  bool repeatable = true;  ///< The timed calls gave the bits that were checked.
+  std::optional<bool> repeatable;  ///< The timed calls gave the bits that were checked.
   std::optional<Timing> timing;
 
-  [[nodiscard]] bool passed() const { return error <= bound && repeatable; }
+  [[nodiscard]] bool passed() const { return error <= bound && repeatable.value_or(true); }
 };
 
 /// Both calls, one after the other: their times added, and the larger error.

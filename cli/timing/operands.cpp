@@ -28,9 +28,7 @@ void upload(const QuantizedMatrix& matrix, const MutableScaledView& to) {
   copy(to.device, to.codes, image.data(), image.size());
 }
 
-}  // namespace
-
-OperandType OperandType::parse(std::string_view name) {
+OperandType any_type(std::string_view name) {
   try {
     return {parse_dtype(name)};
   } catch (const Error& not_a_float) {
@@ -41,6 +39,19 @@ OperandType OperandType::parse(std::string_view name) {
                   std::string(not_a_float.what()) + ", or a format such as nvfp4 or mxfp8");
     }
   }
+}
+
+}  // namespace
+
+OperandType OperandType::parse(std::string_view name) {
+  const OperandType type = any_type(name);
+  if (type.format && (!is_block_scaled(*type.format) || type.format->scale_rows != 1)) {
+    throw Error(ErrorKind::invalid_argument,
+                "found " + type.name() +
+                    "; expected floats, or small-float codes with scales for each row, such as "
+                    "nvfp4, mxfp8 or fp8-g128");
+  }
+  return type;
 }
 
 OperandType Recipe::d_type(Device device) const {

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 #include "nybble/export.h"
 #include "nybble/matmul.hpp"
@@ -55,5 +56,7 @@ NYBBLE_API bool fits_pattern(const Problem& problem, const Problem& pattern);
 
 NYBBLE_API void matmul(const DeviceGroup& group, const Options& options = {});
 NYBBLE_API std::size_t workspace_size(const DeviceGroup& group, const Options& options = {});
+/// The kernel that takes a member of the largest sizes.
+NYBBLE_API std::string kernel_name(const DeviceGroup& group, const Options& options = {});
 
 }  // namespace nybble

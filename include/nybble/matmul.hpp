@@ -103,6 +103,10 @@ inline std::size_t workspace_size(const Problem& problem, const Options& options
 }
 
 /// The kernel that `matmul` chooses, as "device/path/loop/details": "cuda/sm_90/plain/int4".
-NYBBLE_API std::string kernel_name(const Problem& problem, const Options& options = {});
+/// Where a group takes several, their names are joined by " + ". Without rows it is "none".
+NYBBLE_API std::string kernel_name(std::span<const Problem> problems, const Options& options = {});
+inline std::string kernel_name(const Problem& problem, const Options& options = {}) {
+  return kernel_name({&problem, 1}, options);
+}
 
 }  // namespace nybble

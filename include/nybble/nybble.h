@@ -349,8 +349,8 @@ NYBBLE_API nybble_status nybble_matmul(const nybble_problem* problems, size_t co
 /* A size that serves these problems, and any with fewer rows. Their data may be null. */
 NYBBLE_API nybble_status nybble_workspace_size(const nybble_problem* problems, size_t count,
                                                const nybble_options* options, size_t* size);
-/* Writes the name of the kernel that would run, cut to fit `capacity` bytes. */
-NYBBLE_API nybble_status nybble_kernel_name(const nybble_problem* problem,
+/* Writes the names of the kernels that would run, joined by " + " and cut to `capacity` bytes. */
+NYBBLE_API nybble_status nybble_kernel_name(const nybble_problem* problems, size_t count,
                                             const nybble_options* options, char* name,
                                             size_t capacity);
 
@@ -381,6 +381,10 @@ NYBBLE_API nybble_status nybble_matmul_device_group(const nybble_device_group* g
 NYBBLE_API nybble_status nybble_device_group_workspace_size(const nybble_device_group* group,
                                                             const nybble_options* options,
                                                             size_t* size);
+/* Names the kernel that takes a member of the largest sizes. */
+NYBBLE_API nybble_status nybble_device_group_kernel_name(const nybble_device_group* group,
+                                                         const nybble_options* options, char* name,
+                                                         size_t capacity);
 
 /* ---- Experts: nybble/experts.hpp defines slots and positions ---- */
 

@@ -79,6 +79,9 @@ struct BasicScaledView {
 using ScaledView = BasicScaledView<const void>;
 using MutableScaledView = BasicScaledView<void>;
 
+/// Whether a `ScaledView` can hold the format.
+NYBBLE_API bool is_block_scaled(const Format& format);
+
 /// Copies a view of host memory into the canonical form, without loss.
 NYBBLE_API QuantizedMatrix from_view(const ScaledView& view, const Context& context = {});
 /// A view of the matrix's own memory, if it has such a format, one global scale and no permutation.

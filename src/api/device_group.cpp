@@ -41,6 +41,14 @@ auto kind_of(const Problem& problem) {
                     epilogue.device_alpha, epilogue.activation, epilogue.gated, epilogue.limit);
 }
 
+bool has_rows(const DeviceGroup& group) { return group.count != 0 && group.max_m != 0; }
+
+void print_choice(const Backend& backend, const DeviceGroup& group, const Options& options) {
+  print_once(concat("a device group of ", group.count, ", the largest ",
+                    describe_product(group.pattern, group.max_m, group.max_n, group.max_k), ": ",
+                    backend.kernel_name(group, options)));
+}
+
 }  // namespace
 
 bool fits_pattern(const Problem& problem, const Problem& pattern) {
@@ -60,13 +68,19 @@ GroupMember GroupMember::of(const Problem& problem) {
 
 void matmul(const DeviceGroup& group, const Options& options) {
   const Backend& backend = checked_backend(group);
-  if (group.count == 0 || group.max_m == 0) return;
+  if (!has_rows(group)) return;
   check_pointer("the group's array of members", group.members, alignof(GroupMember));
+  if (is_verbose()) print_choice(backend, group, options);
   dispatch(backend, group, options);
 }
 
 std::size_t workspace_size(const DeviceGroup& group, const Options& options) {
   return padded_workspace_size(checked_backend(group), group, options);
+}
+
+std::string kernel_name(const DeviceGroup& group, const Options& options) {
+  const Backend& backend = checked_backend(group);
+  return has_rows(group) ? backend.kernel_name(group, options) : "none";
 }
 
 }  // namespace nybble

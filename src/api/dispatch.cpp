@@ -7,6 +7,7 @@
 #include <set>
 #include <string_view>
 
+#include "backend/problem.hpp"
 #include "support/fail.hpp"
 
 namespace nybble {
@@ -27,6 +28,12 @@ bool is_verbose() {
     return value != nullptr && *value != '\0' && std::string_view(value) != "0";
   }();
   return verbose;
+}
+
+std::string describe_product(const Problem& kind, std::int64_t m, std::int64_t n, std::int64_t k) {
+  const std::string a =
+      kind.scaled_a ? kind.scaled_a->format.name() : std::string(name_of(kind.a.dtype));
+  return concat(a, " x ", spec_of_b(kind).format.name(), " M=", m, " N=", n, " K=", k);
 }
 
 void print_once(const std::string& line) {

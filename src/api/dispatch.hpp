@@ -3,6 +3,7 @@
 // What every kind of product does on its way to a back end.
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string>
 
@@ -32,6 +33,8 @@ void dispatch(const Backend& backend, const Work& work, Options options) {
 
 /// Whether `NYBBLE_VERBOSE` is set.
 bool is_verbose();
+/// "bf16 x int4-g128 M=1 N=4096 K=4096", with the types of `kind`.
+std::string describe_product(const Problem& kind, std::int64_t m, std::int64_t n, std::int64_t k);
 /// Prints a line about a choice, unless it has been printed before.
 void print_once(const std::string& line);
 

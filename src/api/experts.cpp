@@ -19,8 +19,7 @@ void check_shapes(const ExpertOrder& order) {
               order.tokens <= kMaxDimension / order.top_k,
           "there are ", order.tokens, " tokens with ", order.top_k, " experts each; expected 1 to ",
           kMaxExperts, " each, and at most ", kMaxDimension, " slots");
-  require(order.experts >= 1 && order.experts <= kMaxExperts, "there are ", order.experts,
-          " experts; expected 1 to ", kMaxExperts);
+  check_expert_count(order.experts);
 }
 
 void check_memory(const ExpertOrder& order) {
@@ -197,7 +196,13 @@ void run(const MixtureOfExperts& layer, const Options& options) {
   memory = aligned_workspace(memory, size);
   const Stages stages(layer, memory.data());
   const ExpertOrder& order = stages.first.order;
-  // Only the last stage writes the caller's memory, so an error in any leaves it as it was.
+  // The later stages check these too, but only once the earlier ones are computed.
+  if (order.tokens != 0) {
+    check_memory(stages.first);
+    check_memory(stages.second);
+  }
+  check_combining(stages.second.d, order, layer.weights, layer.y);
+
   sort_by_expert(device, layer.routing, order, options.context);
   Options inner = options;
   inner.workspace = memory.subspan(stages.own_bytes);

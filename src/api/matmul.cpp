@@ -1,11 +1,11 @@
 #include "nybble/matmul.hpp"
 
 #include <algorithm>
+#include <vector>
 
 #include "api/backends.hpp"
 #include "api/dispatch.hpp"
 #include "api/problem_checks.hpp"
-#include "backend/problem.hpp"
 #include "support/fail.hpp"
 
 namespace nybble {
@@ -25,11 +25,23 @@ const Backend& checked_backend(std::span<const Problem> problems) {
 
 bool has_rows(const Problem& problem) { return problem.m() != 0; }
 
-void print_choice(const Backend& backend, const Problem& problem, const Options& options) {
-  const std::string a =
-      problem.scaled_a ? problem.scaled_a->format.name() : std::string(name_of(problem.a.dtype));
-  print_once(concat(a, " x ", spec_of_b(problem).format.name(), " M=", problem.m(), " N=",
-                    problem.n(), " K=", problem.k(), ": ", backend.kernel_name(problem, options)));
+std::string distinct_kernels(const Backend& backend, std::span<const Problem> problems,
+                             const Options& options) {
+  const std::vector<std::string> names = backend.kernel_names(problems, options);
+  std::string text;
+  for (auto name = names.begin(); name != names.end(); ++name) {
+    if (std::find(names.begin(), name, *name) == name) text += (text.empty() ? "" : " + ") + *name;
+  }
+  return text;
+}
+
+void print_choice(const Backend& backend, std::span<const Problem> problems,
+                  const Options& options) {
+  const Problem& first = problems[0];
+  print_once(
+      concat(problems.size() > 1 ? concat("a group of ", problems.size(), ", the first ") : "",
+             describe_product(first, first.m(), first.n(), first.k()), ": ",
+             distinct_kernels(backend, problems, options)));
 }
 
 }  // namespace
@@ -37,20 +49,21 @@ void print_choice(const Backend& backend, const Problem& problem, const Options&
 void matmul(std::span<const Problem> problems, const Options& options) {
   if (problems.empty()) return;
   const Backend& backend = checked_backend(problems);
-  for (const Problem& problem : problems) {
-    check_memory(problem);
-    if (is_verbose() && has_rows(problem)) print_choice(backend, problem, options);
-  }
-  if (std::ranges::any_of(problems, has_rows)) dispatch(backend, problems, options);
+  for (const Problem& problem : problems) check_memory(problem);
+  if (std::ranges::none_of(problems, has_rows)) return;
+  if (is_verbose()) print_choice(backend, problems, options);
+  dispatch(backend, problems, options);
 }
 
 std::size_t workspace_size(std::span<const Problem> problems, const Options& options) {
   return problems.empty() ? 0 : padded_workspace_size(checked_backend(problems), problems, options);
 }
 
-std::string kernel_name(const Problem& problem, const Options& options) {
-  const Backend& backend = checked_backend({&problem, 1});
-  return has_rows(problem) ? backend.kernel_name(problem, options) : "none";
+std::string kernel_name(std::span<const Problem> problems, const Options& options) {
+  if (problems.empty()) return "none";
+  const Backend& backend = checked_backend(problems);
+  return std::ranges::any_of(problems, has_rows) ? distinct_kernels(backend, problems, options)
+                                                 : "none";
 }
 
 }  // namespace nybble

@@ -1,15 +1,11 @@
 #include "nybble/experts.hpp"
 
+#include "api/problem_checks.hpp"
 #include "support/arithmetic.hpp"
 #include "support/fail.hpp"
 
 namespace nybble {
 namespace {
-
-void check_count(std::int64_t count) {
-  require(count >= 1 && count <= kMaxExperts, "there are ", count, " experts; expected 1 to ",
-          kMaxExperts);
-}
 
 std::string describe(const MatrixSpec& spec) {
   return concat(spec.format.name(), " [", spec.rows, ",", spec.cols, "]",
@@ -27,7 +23,7 @@ std::size_t PackedExperts::stride_of(const MatrixSpec& spec, Device device) {
 PackedExperts::PackedExperts(const MatrixSpec& spec, std::int64_t count, Device device,
                              std::span<const std::byte> memory)
     : first_(spec, device, memory), count_(count), stride_(stride_of(spec, device)) {
-  check_count(count);
+  check_expert_count(count);
   require(memory.size() / stride_ >= static_cast<std::size_t>(count), "the experts' memory has ",
           memory.size(), " bytes; expected at least ", count, " times ", stride_);
 }
@@ -40,7 +36,7 @@ PackedMatrix PackedExperts::operator[](std::int64_t expert) const {
 
 PackedExperts pack(std::span<const QuantizedMatrix> experts, Device device,
                    const Context& context) {
-  check_count(std::ssize(experts));
+  check_expert_count(std::ssize(experts));
   const MatrixSpec& spec = experts[0].spec();
   for (std::size_t expert = 1; expert < experts.size(); ++expert) {
     if (experts[expert].spec() == spec) continue;

@@ -5,6 +5,7 @@
 
 #include "api/regions.hpp"
 #include "format/scaled_view.hpp"
+#include "nybble/experts.hpp"
 #include "support/fail.hpp"
 
 namespace nybble {
@@ -48,6 +49,11 @@ std::int64_t checked_output_cols(std::int64_t n, bool gated) {
   require(!gated || n % 2 == 0, "B has ", n,
           " rows; a gated product needs pairs of gate and up rows");
   return gated ? n / 2 : n;
+}
+
+void check_expert_count(std::int64_t count) {
+  require(count >= 1 && count <= kMaxExperts, "there are ", count, " experts; expected 1 to ",
+          kMaxExperts);
 }
 
 void check_writable(std::string_view name, const ScaledView& view) {

@@ -14,6 +14,7 @@ void check_memory(const Problem& problem);
 void check_activation(Activation activation, bool gated, float limit);
 /// D's columns for a B of `n` rows.
 std::int64_t checked_output_cols(std::int64_t n, bool gated);
+void check_expert_count(std::int64_t count);
 /// `check_scaling`, and that nybble can generate the view's scales.
 void check_writable(std::string_view name, const ScaledView& view);
 

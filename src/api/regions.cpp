@@ -24,6 +24,11 @@ Region checked_rows(std::string_view name, const void* data, int element_size, s
 
 }  // namespace
 
+void check_size(std::string_view name, std::int64_t rows, std::int64_t cols) {
+  require(rows >= 0 && cols >= 1 && rows <= kMaxDimension && cols <= kMaxDimension, name, " is [",
+          rows, ",", cols, "]; expected rows from 0, and columns from 1, to ", kMaxDimension);
+}
+
 void check_shape(std::string_view name, std::int64_t rows, std::int64_t cols,
                  std::int64_t expected_rows, std::int64_t expected_cols, std::string_view meaning) {
   require(rows == expected_rows && cols == expected_cols, name, " is [", rows, ",", cols,

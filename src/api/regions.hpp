@@ -18,6 +18,8 @@ struct Region {
   std::uintptr_t pitch = 0;
 };
 
+/// Throws unless a matrix may have this size.
+void check_size(std::string_view name, std::int64_t rows, std::int64_t cols);
 void check_shape(std::string_view name, std::int64_t rows, std::int64_t cols,
                  std::int64_t expected_rows, std::int64_t expected_cols, std::string_view meaning);
 

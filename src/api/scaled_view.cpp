@@ -3,24 +3,13 @@
 #include "api/backends.hpp"
 #include "api/problem_checks.hpp"
 #include "api/regions.hpp"
-#include "format/scaled_view.hpp"
 #include "support/fail.hpp"
 
 namespace nybble {
-namespace {
-
-void check_floats(MatrixView matrix) {
-  require(matrix.rows >= 0 && matrix.cols >= 1 && matrix.rows <= kMaxDimension &&
-              matrix.cols <= kMaxDimension,
-          "the floats are [", matrix.rows, ",", matrix.cols,
-          "]; expected rows from 0, and columns from 1, to ", kMaxDimension);
-}
-
-}  // namespace
 
 void quantize_into(MatrixView from, const MutableScaledView& to, ScaleRule rule,
                    const Context& context) {
-  check_floats(from);
+  check_size("the matrix of floats", from.rows, from.cols);
   check_writable("the result", to);
   check_shape("the result", to.rows, to.cols, from.rows, from.cols, "the shape of the floats");
   require(rule == ScaleRule::cutlass || rule == ScaleRule::torchao,
@@ -37,7 +26,7 @@ void quantize_into(MatrixView from, const MutableScaledView& to, ScaleRule rule,
 
 void find_global_scale(Device device, MatrixView matrix, const Format& format, float* to,
                        const Context& context) {
-  check_floats(matrix);
+  check_size("the matrix of floats", matrix.rows, matrix.cols);
   format.validate();
   if (!is_block_scaled(format) || format.scale != Scale::e4m3) {
     fail(ErrorKind::invalid_argument, format.name(), " needs no global scale; expected nvfp4");

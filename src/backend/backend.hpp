@@ -76,12 +76,15 @@ class Backend {
   // workspace that `matmul` gets is empty, or large enough and aligned as a `Buffer` is. A call
   // has work to do, though some problems of a group may have no rows.
 
-  [[nodiscard]] virtual std::string kernel_name(const Problem& problem,
-                                                const Options& options) const = 0;
+  /// The main loops that the problems with rows take. Names may repeat.
+  [[nodiscard]] virtual std::vector<std::string> kernel_names(std::span<const Problem> problems,
+                                                              const Options& options) const = 0;
   [[nodiscard]] virtual std::size_t workspace_size(std::span<const Problem> problems,
                                                    const Options& options) const = 0;
   virtual void matmul(std::span<const Problem> problems, const Options& options) const = 0;
 
+  [[nodiscard]] virtual std::string kernel_name(const DeviceGroup& group,
+                                                const Options& options) const = 0;
   [[nodiscard]] virtual std::size_t workspace_size(const DeviceGroup& group,
                                                    const Options& options) const = 0;
   virtual void matmul(const DeviceGroup& group, const Options& options) const = 0;

@@ -244,10 +244,10 @@ std::vector<double> errors_of(const Problem& problem, const Sample& sample,
 
 }  // namespace
 
-Comparison compare_with_reference(const Problem& problem, const QuantizedMatrix& b,
-                                  std::int64_t max_products) {
+double compare_with_reference(const Problem& problem, const QuantizedMatrix& b,
+                              std::int64_t max_products) {
   check_shapes(problem, b);
-  if (problem.m() == 0) return {};
+  if (problem.m() == 0) return 0;
   const Sample sample(problem, b, max_products);
   const std::vector<Output> outputs = expected_outputs(problem, b, sample);
   const std::vector<double> errors = errors_of(problem, sample, outputs);
@@ -260,14 +260,12 @@ Comparison compare_with_reference(const Problem& problem, const QuantizedMatrix&
     squared_size += outputs[i].value * outputs[i].value;
     worst = std::max(worst, ratio(errors[i], outputs[i].magnitude));
   }
-  const std::int64_t count = std::ssize(outputs);
-  return {
-      count < kOutputsForNorm ? worst : ratio(std::sqrt(squared_error), std::sqrt(squared_size)),
-      count};
+  if (std::ssize(outputs) < kOutputsForNorm) return worst;
+  return ratio(std::sqrt(squared_error), std::sqrt(squared_size));
 }
 
-Comparison compare_with_reference(MatrixView a, const QuantizedMatrix& b, MatrixView d,
-                                  const Epilogue& epilogue, std::int64_t max_products) {
+double compare_with_reference(MatrixView a, const QuantizedMatrix& b, MatrixView d,
+                              const Epilogue& epilogue, std::int64_t max_products) {
   // A problem's D is there to be written, but here it is only read.
   const MutableMatrixView result = {const_cast<void*>(d.data), d.dtype, d.rows, d.cols, d.stride};
   return compare_with_reference({a, nullptr, result, epilogue}, b, max_products);
@@ -288,9 +286,11 @@ double error_bound(const Problem& problem, Precision precision) {
   const Device device = problem.device();
   const bool fp8_sums =
       device.kind == DeviceKind::cuda && problem.scaled_a && problem.scaled_a->format.bits == 8;
-  return (fp8_sums ? kFp8Sums : 0) + error_bound(problem.scaled_a ? DType::f32 : problem.a.dtype,
-                                                 problem.scaled_d ? DType::f32 : problem.d.dtype,
-                                                 precision, device);
+  const double linear =
+      (fp8_sums ? kFp8Sums : 0) + error_bound(problem.scaled_a ? DType::f32 : problem.a.dtype,
+                                              problem.scaled_d ? DType::f32 : problem.d.dtype,
+                                              precision, device);
+  return problem.epilogue.gated ? 2 * linear : linear;  // The errors of two factors add up.
 }
 
 }  // namespace nybble

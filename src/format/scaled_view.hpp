@@ -6,9 +6,6 @@
 
 namespace nybble {
 
-/// Whether a `ScaledView` can hold the format.
-bool is_block_scaled(const Format& format);
-
 /// Throws unless the format, the layout and the global scale fit together. Reads no size.
 void check_scaling(std::string_view name, const ScaledView& view);
 

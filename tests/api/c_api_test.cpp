@@ -178,10 +178,9 @@ TEST_F(CApi, PassesOnTheWholeEpilogue) {
                              .bias = {bias.data(), DType::f32, kN},
                              .activation = Activation::silu,
                              .gated = true};
-  const Comparison comparison =
-      compare_with_reference({x.data(), DType::f32, rows, kK}, reference,
-                             {y.data(), DType::f32, rows, kN / 2, kN}, epilogue);
-  EXPECT_LT(comparison.error, 1e-5);
+  const double error = compare_with_reference({x.data(), DType::f32, rows, kK}, reference,
+                                              {y.data(), DType::f32, rows, kN / 2, kN}, epilogue);
+  EXPECT_LT(error, 1e-5);
   EXPECT_EQ(y[rows * kN], 0);
 }
 
@@ -209,9 +208,9 @@ TEST_F(CApi, RunsAGroupInTheCallersWorkspaceAndThreads) {
   matmul(same, {.precision = Precision::fast});
   EXPECT_TRUE(y == second);
   std::array<char, 128> name{};
-  ASSERT_TRUE(ok(nybble_kernel_name(group.data(), &options, name.data(), name.size())));
+  ASSERT_TRUE(ok(nybble_kernel_name(group.data(), 1, &options, name.data(), name.size())));
   EXPECT_EQ(name.data(), kernel_name(same, {.precision = Precision::fast}));
-  ASSERT_TRUE(ok(nybble_kernel_name(group.data(), &options, name.data(), 4)));
+  ASSERT_TRUE(ok(nybble_kernel_name(group.data(), group.size(), &options, name.data(), 4)));
   EXPECT_STREQ(name.data(), "cpu");
 }
 
@@ -342,6 +341,9 @@ TEST_F(CApi, BlockScaledOperandsAndADeviceGroup) {
   std::vector<std::byte> workspace(options.workspace_size);
   options.workspace = workspace.data();
   ASSERT_TRUE(ok(nybble_matmul_device_group(&group, &options)));
+  std::array<char, 5> name{};
+  ASSERT_TRUE(ok(nybble_device_group_kernel_name(&group, &options, name.data(), name.size())));
+  EXPECT_STREQ(name.data(), "cpu/");
 
   const QuantizeOptions torchao = {ScaleRule::torchao};
   const QuantizedMatrix a_matrix =
@@ -351,7 +353,7 @@ TEST_F(CApi, BlockScaledOperandsAndADeviceGroup) {
       .scaled_d = MutableScaledView{Format::parse("mxfp8"), d.view.codes, d.view.scales, kM, kN}};
   const QuantizedMatrix b_matrix =
       quantize({floats.data(), DType::f32, kN, kK}, Format::parse("mxfp6"), torchao);
-  EXPECT_LE(compare_with_reference(host, b_matrix).error, 1e-5);
+  EXPECT_LE(compare_with_reference(host, b_matrix), 1e-5);
 
   const nybble_scaled undescribed = {};
   problem.scaled_a = &undescribed;
@@ -412,12 +414,10 @@ TEST_F(CApi, AnExpertLayerAndItsStages) {
       quantize({&floats[kSide * kSide], DType::f32, kSide, kSide}, Format::parse("int8"));
   const MatrixView hidden = {inner.data(), DType::f32, 1, kSide};
   EXPECT_LE(compare_with_reference({x.data(), DType::f32, 1, kSide}, chosen, hidden,
-                                   {.activation = Activation::relu})
-                .error,
+                                   {.activation = Activation::relu}),
             1e-5);
   EXPECT_LE(
-      compare_with_reference(hidden, chosen, {whole.data(), DType::f32, 1, kSide}, {.alpha = 2})
-          .error,
+      compare_with_reference(hidden, chosen, {whole.data(), DType::f32, 1, kSide}, {.alpha = 2}),
       1e-5);
 
   std::size_t stage_size = 0;

@@ -95,7 +95,7 @@ TEST_F(Refusal, SparesColumnRangesOfOneArray) {
   const MatrixView a = {x.data(), DType::f32, 3, 64, 72};
   const MutableMatrixView d = {&x[64], DType::f32, 3, 8, 72};
   matmul({a, &b, d});
-  EXPECT_LT(compare_with_reference(a, weights, d).error, 1e-5);
+  EXPECT_LT(compare_with_reference(a, weights, d), 1e-5);
   EXPECT_TRUE(refuses({a, &b, {&x[65], DType::f32, 3, 8, 72}}, "A and D overlap"));
 }
 
@@ -208,6 +208,29 @@ TEST_F(Refusal, Experts) {
   EXPECT_TRUE(refused([&] { PackedExperts(spec, 3, {}, {experts.data(), 2 * experts.stride()}); },
                       "at least 3 times"));
   EXPECT_EQ(std::ranges::count(y, kUntouched), std::ssize(y));
+}
+
+TEST_F(Refusal, AnExpertLayerBeforeAnyOfItsStages) {
+  const PackedExperts up = pack(std::vector{weights});
+  const PackedExperts down = pack(std::vector{random_matrix({spec.format, 8, 4}, 2)});
+  const std::vector<std::int32_t> ids(3);
+  const MixtureOfExperts layer = {
+      valid.a, {3, 1, ids.data()}, {x.data(), DType::f32, 3, 1}, &up, &down, valid.d};
+  const std::vector unused(workspace_size(layer), std::byte{7});
+  const auto refuses_layer = [&](void (*spoil)(MixtureOfExperts&), std::string_view cause) {
+    MixtureOfExperts spoilt = layer;
+    spoil(spoilt);
+    std::vector<std::byte> workspace = unused;
+    testing::AssertionResult result =
+        refused([&] { run(spoilt, {.workspace = workspace}); }, cause);
+    EXPECT_TRUE(workspace == unused) << cause;
+    return result;
+  };
+  EXPECT_TRUE(refuses_layer([](auto& bad) { bad.y.cols = 7; }, "y is [3,7]"));
+  EXPECT_TRUE(refuses_layer([](auto& bad) { bad.weights.data = nullptr; }, "weights is null"));
+  EXPECT_TRUE(refuses_layer([](auto& bad) { bad.x.data = nullptr; }, "A is null"));
+  EXPECT_TRUE(refuses_layer([](auto& bad) { bad.down_bias = {nullptr, DType::f32, 1, 8}; },
+                            "the bias is null"));
 }
 
 }  // namespace

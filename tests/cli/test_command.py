@@ -98,11 +98,22 @@ class Usage(CommandTest):
         self.assertEqual(nybble("gemm", "--help").returncode, 0)
         self.assert_refused([], "gemm", "bench", "check")
 
+    @unittest.skipUnless(Path("/dev/full").exists(), "no device that is always full")
+    def test_a_report_that_cannot_be_written_is_no_success(self):
+        with Path("/dev/full").open("w") as full:
+            command = [os.environ["NYBBLE"], "info", "--json"]
+            result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, check=False)
+        self.assertEqual(result.returncode, 2)
+        self.assertIn(b"standard output", result.stderr)
+
     def test_bad_input_is_named(self):
         for command, *causes in [
             ("multiply", "multiply"),
             ("gemm --b int7", "int7"),
-            ("gemm --a f64", "f64"),
+            ("gemm --a f64", "--a", "f64"),
+            ("gemm --a fp8-block", "--a", "fp8-block", "fp8-g128"),
+            ("gemm --a int4-g128", "--a", "int4-g128"),
+            ("gemm --d nf4", "--d", "nf4"),
             ("gemm --m -1", "--m", "-1"),
             ("gemm --n 0", "--n"),
             ("gemm --k many", "--k", "many"),
@@ -149,7 +160,15 @@ class Gemm(CommandTest):
                 report = self.gemm(flags)
                 self.assertTrue(0 < report["rel_error"] <= bound, report)
                 self.assertIs(report["passed"], True)
-                self.assertIsNone(report["us"])
+                self.assertEqual(report["error_bound"], bound)
+                self.assertEqual((report["repeatable"], report["us"]), (None, None))
+
+    def test_a_group_is_named_as_it_runs(self):
+        for flags, kind in [([], "a group"), (["--device-group"], "a device group")]:
+            command = ("gemm", "--groups=3", "--m=2", "--n=64", "--k=64", *flags, *UNTIMED)
+            kernel = self.report(*command)["kernel"]
+            (line,) = nybble(*command, NYBBLE_VERBOSE="1").stderr.splitlines()
+            self.assertRegex(line, f"^nybble: {kind} of 3, .* M=2 N=64 K=64: {kernel}$")
 
     def test_no_rows_is_no_error(self):
         self.assertEqual(self.gemm("--m=0")["kernel"], "none")
@@ -165,8 +184,14 @@ class Gemm(CommandTest):
         self.assertTrue(0.08 < self.gemm("--quantize --b=int4-g128")["quantization_error"] < 0.14)
         self.assertTrue(0.004 < self.gemm("--quantize --b=int8-g128")["quantization_error"] < 0.01)
 
+    def test_a_group_reports_its_worst_rounding(self):
+        reports = [self.gemm(f"--quantize --m=1 --groups={count}") for count in range(1, 7)]
+        errors = [report["quantization_error"] for report in reports]
+        self.assertEqual(errors, sorted(errors))
+
     def test_rates_and_limit_follow_from_the_times(self):
         report = self.report("gemm", "--m=2", "--n=64", "--k=256", "--device=cpu", *BRIEFLY_TIMED)
+        self.assertIs(report["repeatable"], True)
         operations, weight_bytes = 2 * 2 * 64 * 256, 64 * (128 + 2 * 2)
         self.assertAlmostEqual(report["gop_per_s"] * report["us"] * 1e3, operations)
         self.assertAlmostEqual(report["gb_per_s"] * report["us"] * 1e3, weight_bytes)
@@ -372,6 +397,14 @@ class OnGpu(CommandTest):
         for point in report["points"]:
             self.assertGreater(min(point["us"], point["unfused_us"], point["limit_us"]), 0)
             self.assertEqual(point["peer_us"] is None, report["peer"] is None)
+
+    def test_the_ceiling_is_that_of_the_codes_that_are_multiplied(self):
+        shape = ("--m=2048", "--n=4096", "--k=4096", *BRIEFLY_TIMED)
+        fp8 = self.report("gemm", "--a=fp8", "--unpacked", *shape)
+        if fp8["peer"] is None:
+            self.skipTest("without cuBLAS no peak is measured")
+        ratio = fp8["ceiling_gop_per_s"] / self.report("gemm", *shape)["ceiling_gop_per_s"]
+        self.assertEqual(round(ratio), 2 if "fp8" in fp8["kernel"] else 1)
 
     def test_a_later_process_uses_what_tune_found_and_survives_its_loss(self):
         with tempfile.TemporaryDirectory() as folder:

@@ -77,6 +77,23 @@ std::vector<Case> kinds_of_group() {
   return kinds;
 }
 
+/// On CUDA, whether one launch of a loop over tiles from many members takes them all.
+bool is_one_grouped_loop(const std::string& kernel) {
+  return kernel.find(" + ") == std::string::npos &&
+         (kernel.find("-grouped/") != std::string::npos ||
+          kernel.find("/scaled-mma/") != std::string::npos);
+}
+
+/// The distinct kernels that the problems take one by one.
+std::string kernels_alone(std::span<const Problem> problems) {
+  std::string names;
+  for (const Problem& problem : problems) {
+    const std::string name = kernel_name(problem) + " + ";
+    if (problem.m() != 0 && names.find(name) == std::string::npos) names += name;
+  }
+  return names.substr(0, names.rfind(" + "));
+}
+
 TEST(Groups, MembersOfOneKindShareACall) {
   for (const Case& kind : kinds_of_group()) {
     std::deque<Product> products = members_like(kind, kind.seed == 0 ? 40 : 4);
@@ -87,6 +104,12 @@ TEST(Groups, MembersOfOneKindShareACall) {
     matmul(problems, {.workspace = workspace.span()});
     for (Product& product : products) EXPECT_TRUE(product.verify());
     EXPECT_TRUE(workspace.surroundings_are_intact());
+    const std::string kernel = kernel_name(problems);
+    if (test_device().kind == DeviceKind::cuda) {
+      EXPECT_PRED1(is_one_grouped_loop, kernel);
+    } else {
+      EXPECT_EQ(kernel, kernels_alone(problems));
+    }
   }
 }
 
@@ -108,6 +131,16 @@ TEST(Groups, ShapesAndPointersMayBeOnlyOnTheDevice) {
       for (Product& product : products) EXPECT_TRUE(product.verify());
     }
     EXPECT_TRUE(workspace.surroundings_are_intact());
+    const std::string kernel = kernel_name(group);
+    if (test_device().kind == DeviceKind::cuda) {
+      EXPECT_PRED1(is_one_grouped_loop, kernel);
+    } else if (test_device().kind == DeviceKind::xe) {
+      EXPECT_TRUE(kernel.ends_with("/plain")) << kernel;
+    } else {
+      Case largest = kind;
+      std::tie(largest.m, largest.n, largest.k) = std::tie(group.max_m, group.max_n, group.max_k);
+      EXPECT_EQ(kernel, kernel_name(Product(largest).problem()));
+    }
   }
 }
 
@@ -231,7 +264,6 @@ void expect_right(const ExpertProblem& problem, const Choices& choices, const St
   const std::vector<float> biases = stack.bias.values();
   const std::int64_t k = problem.a.cols;
   const std::int64_t n = problem.b->spec().rows;
-  const double bound = error_bound(problem.a.dtype, problem.d.dtype, precision, test_device());
   std::int64_t position = 0;
   for (std::int64_t expert = 0; expert < choices.experts; ++expert) {
     const std::int64_t first = position;
@@ -249,10 +281,10 @@ void expect_right(const ExpertProblem& problem, const Choices& choices, const St
                                .limit = problem.limit};
     const MatrixView result = {y.data() + (first * problem.d.cols), DType::f32, position - first,
                                problem.d.cols};
+    const PackedMatrix b = stack.packed[expert];
     EXPECT_LE(compare_with_reference({rows.data(), DType::f32, result.rows, k},
-                                     stack.weights[expert], result, epilogue)
-                  .error,
-              problem.gated ? 2 * bound : bound)
+                                     stack.weights[expert], result, epilogue),
+              error_bound({problem.a, &b, problem.d, epilogue}, precision))
         << "expert " << expert << " of " << problem.b->spec().format.name() << " on "
         << kernel_name(problem, {precision});
   }

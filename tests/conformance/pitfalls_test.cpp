@@ -138,9 +138,15 @@ TEST(Pitfalls, FusedProjectionsKeepTheirGlobalScales) {
   }
 }
 
-/// Row i of the weights is all `scales[i]`. One activation of 1 must bring each back exactly,
-/// unless A's type, to which a scale may be rounded, cannot hold it.
+/// Row i of the weights is all `scales[i]`. Unpacking must bring each back exactly. So must one
+/// activation of 1, unless A's type, to which a scale may be rounded, cannot hold it.
 void expect_scales_survive(const char* format, const Fill& fill, const std::vector<float>& scales) {
+  const QuantizedMatrix weights(Family{format}.spec(std::ssize(scales), 32), fill);
+  std::vector<float> decoded(scales.size() * 32);
+  unpack(pack(weights, test_device())).dequantize(decoded);
+  for (std::size_t i = 0; i < decoded.size(); ++i)
+    ASSERT_EQ(decoded[i], scales[i / 32]) << "in row " << i / 32;
+
   std::vector<float> x(32);
   x[0] = 1;
   for (Case& test : sweep({.family = {format}, .n = std::ssize(scales), .k = 32})) {

@@ -216,8 +216,7 @@ double error_after(std::int64_t m, std::int64_t n,
   }
   spoil(d);
   return compare_with_reference({a.data(), DType::f32, m, kCols}, b, {d.data(), DType::f32, m, n},
-                                {}, max_products)
-      .error;
+                                {}, max_products);
 }
 
 TEST(Reference, PassesARightProductAndCatchesWrongOnes) {

@@ -59,8 +59,7 @@ bool is_due(const std::string& kernel, Device device, const Case& test) {
   const bool f32_bound =
       test.scaled_a ? test.precision == Precision::exact && (test.d == DType::f32 || test.scaled_d)
                     : test.a == DType::f32;
-  const bool has_f32_loop = !Format::parse(test.family.format).has_code_table() &&
-                            kernel.find("-grouped") == std::string::npos;
+  const bool has_f32_loop = !Format::parse(test.family.format).has_code_table();
   const bool needs_f32_weights = (f32_bound && !has_f32_loop) || (test.n < 256 && test.k < 32);
   const bool tuned = cpu ? path != "generic" : tuned_gpu && path != "sm_75" && !needs_f32_weights;
   const std::string prefix = (cpu ? "cpu/" : "cuda/") + path + '/';
@@ -186,11 +185,10 @@ Bytes Product::run() {
 }
 
 double Product::bound() const {
-  constexpr double kFastWithOutliers = 3e-2;
-  double linear = error_bound(problem_, case_.precision);
-  if (case_.outliers && case_.precision == Precision::fast)
-    linear = std::max(linear, kFastWithOutliers);
-  return case_.gated ? 2 * linear : linear;  // The errors of two factors add up.
+  // Outliers take int8's 1% to 3%. fp8's bound already allows for them.
+  const bool coarsened =
+      case_.outliers && case_.precision == Precision::fast && device_.kind == DeviceKind::cpu;
+  return (coarsened ? 3 : 1) * error_bound(problem_, case_.precision);
 }
 
 testing::AssertionResult Product::verify() {
@@ -216,7 +214,7 @@ double Product::error(std::int64_t rows) {
   if (host.norm && norm_) host.norm->weight.data = norm_->written().data;
   if (scaled_a_) host.scaled_a.emplace(scaled_a_->fetch()).rows = rows;
   if (scaled_d_) host.scaled_d.emplace(scaled_d_->fetch()).rows = rows;
-  return compare_with_reference(host, weights_).error;
+  return compare_with_reference(host, weights_);
 }
 
 testing::AssertionResult Product::run_and_verify() {

@@ -57,8 +57,7 @@ class Caller : public testing::Test {
     copy(test_device(), memory, x.data(), 2 * x.size(), context);
     matmul({{memory, DType::f16, m, kCols}, &b, {d, DType::f32, m, kRows}}, {.context = context});
     copy(test_device(), y.data(), d, 4 * y.size(), context);
-    EXPECT_LT(compare_with_reference(a, weights, {y.data(), DType::f32, m, kRows}).error, 1e-5)
-        << m;
+    EXPECT_LT(compare_with_reference(a, weights, {y.data(), DType::f32, m, kRows}), 1e-5) << m;
   }
 
   const OpenCl& cl = opencl();

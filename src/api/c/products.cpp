@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "api/c/boundary.hpp"
+#include "api/regions.hpp"
 #include "format/scaled_view.hpp"
 #include "nybble/device_group.hpp"
 
@@ -43,11 +44,9 @@ std::optional<MutableScaledView> if_given(const nybble_scaled* from) {
   return from != nullptr ? std::optional(to_scaled(*from)) : std::nullopt;
 }
 
-void check_size(const ScaledView& view) {
+void check_description(const ScaledView& view) {
   check_scaling("the matrix", view);
-  require(view.rows >= 0 && view.cols >= 1 && std::max(view.rows, view.cols) <= kMaxDimension,
-          "the matrix is [", view.rows, ",", view.cols,
-          "]; expected rows from 0, and columns from 1, to ", kMaxDimension);
+  check_size("the matrix", view.rows, view.cols);
 }
 
 Problem to_problem(const nybble_problem& from) {
@@ -93,6 +92,11 @@ DeviceGroup to_group(const nybble_device_group* group) {
           from.max_k};
 }
 
+void copy_name(const std::string& kernel, char* name, std::size_t capacity) {
+  require(name != nullptr && capacity != 0, "there is no room for the kernel's name");
+  copy_text(kernel, {name, capacity});
+}
+
 }  // namespace
 
 extern "C" {
@@ -105,7 +109,7 @@ NYBBLE_API nybble_status nybble_describe_scaled(const char* format, const char* 
                              .cols = cols,
                              .stride = 0,
                              .device = to_device(device)};
-    check_size(view);
+    check_description(view);
     const Format& kind = view.format;
     return nybble_scaled{
         nullptr,
@@ -125,7 +129,7 @@ NYBBLE_API nybble_status nybble_describe_scaled(const char* format, const char* 
 NYBBLE_API nybble_status nybble_scales_size(const nybble_scaled* matrix, size_t* size) {
   return answer(size, [&] {
     const ScaledView view = to_scaled(*given(matrix, "the matrix"));
-    check_size(view);
+    check_description(view);
     return view.scale_count() * view.format.scale_bytes();
   });
 }
@@ -169,13 +173,12 @@ NYBBLE_API nybble_status nybble_workspace_size(const nybble_problem* problems, s
   });
 }
 
-NYBBLE_API nybble_status nybble_kernel_name(const nybble_problem* problem,
+NYBBLE_API nybble_status nybble_kernel_name(const nybble_problem* problems, size_t count,
                                             const nybble_options* options, char* name,
                                             size_t capacity) {
   return guard([&] {
-    require(name != nullptr && capacity != 0, "there is no room for the kernel's name");
-    with_call(problem, 1, options, [&](std::span<const Problem> group, const Options& how) {
-      copy_text(kernel_name(group[0], how), {name, capacity});
+    with_call(problems, count, options, [&](std::span<const Problem> group, const Options& how) {
+      copy_name(kernel_name(group, how), name, capacity);
     });
   });
 }
@@ -200,6 +203,16 @@ NYBBLE_API nybble_status nybble_device_group_workspace_size(const nybble_device_
   return answer(size, [&] {
     return with_options(options,
                         [&](const Options& how) { return workspace_size(to_group(group), how); });
+  });
+}
+
+NYBBLE_API nybble_status nybble_device_group_kernel_name(const nybble_device_group* group,
+                                                         const nybble_options* options, char* name,
+                                                         size_t capacity) {
+  return guard([&] {
+    with_options(options, [&](const Options& how) {
+      copy_name(kernel_name(to_group(group), how), name, capacity);
+    });
   });
 }
 

@@ -9,6 +9,7 @@
 #include "backend/cpu/groups.hpp"
 #include "backend/cpu/paths.hpp"
 #include "backend/cpu/scaled.hpp"
+#include "backend/problem.hpp"
 #include "layout/packing.hpp"
 #include "support/fail.hpp"
 #include "support/os.hpp"
@@ -74,9 +75,13 @@ class CpuBackend final : public Backend {
                          {matrix.data(), matrix.size()}, context);
   }
 
-  [[nodiscard]] std::string kernel_name(const Problem& problem,
-                                        const Options& options) const override {
-    return cpu::kernel_name(path_, choose_loop(path_, problem, options));
+  [[nodiscard]] std::vector<std::string> kernel_names(std::span<const Problem> problems,
+                                                      const Options& options) const override {
+    std::vector<std::string> names;
+    for (const Problem& problem : problems) {
+      if (problem.m() != 0) names.push_back(loop_name(problem, options));
+    }
+    return names;
   }
   [[nodiscard]] std::size_t workspace_size(std::span<const Problem> problems,
                                            const Options& options) const override {
@@ -86,6 +91,15 @@ class CpuBackend final : public Backend {
     drive(problems, options);
   }
 
+  [[nodiscard]] std::string kernel_name(const DeviceGroup& group,
+                                        const Options& options) const override {
+    // The choice reads only types and sizes, so a view without memory stands for either kind of B.
+    Problem largest = group.pattern;
+    (largest.scaled_a ? largest.scaled_a->rows : largest.a.rows) = group.max_m;
+    largest.scaled_b = {
+        .format = spec_of_b(largest).format, .rows = group.max_n, .cols = group.max_k};
+    return loop_name(largest, options);
+  }
   [[nodiscard]] std::size_t workspace_size(const DeviceGroup& group,
                                            const Options& options) const override {
     return scratch_size(group, options);
@@ -99,7 +113,7 @@ class CpuBackend final : public Backend {
                                         const Options& options) const override {
     const PackedMatrix weights = (*problem.b)[0];
     const std::int64_t rows = ceil_div(problem.order.size(), problem.order.experts);
-    return kernel_name(share_of(problem, weights, 0, 0, rows), options);
+    return loop_name(share_of(problem, weights, 0, 0, rows), options);
   }
   [[nodiscard]] std::size_t workspace_size(const ExpertProblem& problem,
                                            const Options& options) const override {
@@ -130,6 +144,10 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  [[nodiscard]] std::string loop_name(const Problem& problem, const Options& options) const {
+    return cpu::kernel_name(path_, choose_loop(path_, problem, options));
+  }
+
   template <class Work>
   [[nodiscard]] std::size_t scratch_size(const Work& work, const Options& options) const {
     return room_for(path_, work).bytes(concurrency(options.context));

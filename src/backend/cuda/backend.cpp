@@ -8,12 +8,10 @@
 #include <vector>
 
 #include "backend/cuda/experts.hpp"
-#include "backend/cuda/fp8_launch.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/groups.hpp"
 #include "backend/cuda/image_packing.hpp"
 #include "backend/cuda/runtime.hpp"
-#include "backend/cuda/scaled_launch.hpp"
 #include "backend/cuda/task_launch.hpp"
 #include "backend/cuda/tuning.hpp"
 #include "backend/cuda/weight_image.hpp"
@@ -95,13 +93,11 @@ class CudaBackend final : public Backend, public TensorPacker, public Tuner {
                          {static_cast<std::byte*>(image.data()), image.size()}, context);
   }
 
-  [[nodiscard]] std::string kernel_name(const Problem& problem,
-                                        const Options& options) const override {
-    if (scaled_route_of(gpu_, problem, options))
-      return name_of(scaled_loop_name(Pattern::of(problem)));
-    if (takes_fp8_loop(gpu_.capabilities(), problem, options))
-      return name_of(std::string(kFp8LoopName));
-    return name_of(gpu_.plan_for(problem, options).name());
+  [[nodiscard]] std::vector<std::string> kernel_names(std::span<const Problem> problems,
+                                                      const Options& options) const override {
+    std::vector<std::string> names = group_loop_names(gpu_, problems, options);
+    for (std::string& name : names) name = name_of(name);
+    return names;
   }
   [[nodiscard]] std::size_t workspace_size(std::span<const Problem> problems,
                                            const Options& options) const override {
@@ -112,6 +108,10 @@ class CudaBackend final : public Backend, public TensorPacker, public Tuner {
     run_group(gpu_, problems, options);
   }
 
+  [[nodiscard]] std::string kernel_name(const DeviceGroup& group,
+                                        const Options& options) const override {
+    return name_of(group_loop_name(gpu_, group, options));
+  }
   [[nodiscard]] std::size_t workspace_size(const DeviceGroup& group,
                                            const Options& options) const override {
     return group_workspace_size(gpu_, group, options);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "backend/cuda/fp8_launch.hpp"
 #include "backend/cuda/kernel_table.hpp"
 #include "backend/cuda/scaled_launch.hpp"
 #include "backend/cuda/task_launch.hpp"
@@ -30,6 +31,23 @@ struct TableLayout {
         scratch(round_up(tickets + std::int64_t{sizeof(int)}, Buffer::kAlignment)) {}
 };
 
+/// True if tiny members go to the plain kernel, since the plan's would round their weights.
+bool leaves_tiny_members(const Plan& plan, const Format& format) {
+  return plan.loop != Loop::plain &&
+         !decodes_exactly(format, format.group == 0 || format.group > kTinyCols);
+}
+
+std::string shared_loop_name(const Pattern& pattern, const Route& route, const Plan& plan) {
+  return route.scaled_bits != 0 ? scaled_loop_name(pattern) : plan.name();
+}
+
+/// The loop that `Gpu::run` takes.
+std::string own_loop_name(const Gpu& gpu, const Problem& problem, const Options& options) {
+  if (scaled_route_of(gpu, problem, options)) return scaled_loop_name(Pattern::of(problem));
+  if (takes_fp8_loop(gpu.capabilities(), problem, options)) return std::string(kFp8LoopName);
+  return gpu.plan_for(problem, options).name();
+}
+
 /// The launches of one group, once its members are known to share a pattern and a route.
 class GroupLaunch {
  public:
@@ -53,11 +71,8 @@ class GroupLaunch {
   [[nodiscard]] std::byte* scratch() const { return workspace_.data + layout_.scratch; }
   [[nodiscard]] ItemShape item() const { return table_.item; }
 
-  /// Gives tiny members to the plain kernel, if tensor cores would round their weights.
   void allow_for_tiny_members() {
-    const Format& format = table_.pattern.b.format;
-    if (plan_.loop != Loop::plain &&
-        !decodes_exactly(format, format.group == 0 || format.group > kTinyCols))
+    if (leaves_tiny_members(plan_, table_.pattern.b.format))
       table_.plain_items = array_at<int>(workspace_.data, layout_.plain_items);
   }
 
@@ -161,15 +176,41 @@ class Batch {
   }
 
   void run() const {
-    int count = 0;
-    for_each([&](const Problem& problem) { count += shares(problem) ? 1 : 0; });
-    for_each([&](const Problem& problem) {
-      if (is_own(problem) && (count < 2 || !shares(problem))) gpu_.run(problem, options_);
-    });
-    if (count >= 2) run_together(count);
+    divide([&](const Problem& problem) { gpu_.run(problem, options_); },
+           [&](const Shared& shared) { run_together(shared); });
+  }
+
+  void add_names(std::vector<std::string>& names) const {
+    divide([&](const Problem& problem) { names.push_back(own_loop_name(gpu_, problem, options_)); },
+           [&](const Shared& shared) {
+             const Plan plan = remembered_choice(gpu_.capabilities(), shared.typical);
+             names.push_back(shared_loop_name(pattern_, route_, plan));
+             if (shared.has_tiny && leaves_tiny_members(plan, pattern_.b.format))
+               names.push_back(plain_plan(shared.typical).name());
+           });
   }
 
  private:
+  /// The problems that share their launches.
+  struct Shared {
+    int count = 0;
+    Extent largest;
+    Job typical{};
+    std::int64_t scratch_bytes = 0;
+    bool has_tiny = false;
+  };
+
+  /// Visits each problem that goes alone, and then the others as one.
+  template <class Alone, class Together>
+  void divide(Alone alone, Together together) const {
+    int count = 0;
+    for_each([&](const Problem& problem) { count += shares(problem) ? 1 : 0; });
+    for_each([&](const Problem& problem) {
+      if (is_own(problem) && (count < 2 || !shares(problem))) alone(problem);
+    });
+    if (count >= 2) together(sum_up(count));
+  }
+
   template <class Visit>
   void for_each(Visit visit) const {
     for (const Problem& problem : problems_) {
@@ -196,23 +237,26 @@ class Batch {
     return TaskScratch(route_, problem.m(), ImageLayout(spec_of_b(problem))).size;
   }
 
-  void run_together(int count) const {
-    Extent largest = largest_;
+  [[nodiscard]] Shared sum_up(int count) const {
+    Shared shared{count, largest_};
     Extent total;
-    std::int64_t scratch_bytes = 0;
-    bool has_tiny = false;
     for_each_sharing([&](const Problem& problem) {
-      largest.m = std::max(largest.m, problem.m());
+      shared.largest.m = std::max(shared.largest.m, problem.m());
       total.m += problem.m();
       total.n += problem.n();
-      scratch_bytes += scratch_of(problem);
-      has_tiny |= is_tiny(problem.n(), problem.k());
+      shared.scratch_bytes += scratch_of(problem);
+      shared.has_tiny |= is_tiny(problem.n(), problem.k());
     });
-    const Job typical =
-        group_job({pattern_.b.format, ceil_div(total.n, count), largest.k}, route_.type,
-                  ceil_div(total.m, count), largest.m, count, options_.batch_invariant);
-    GroupLaunch launch(gpu_, options_, pattern_, route_, typical, count, scratch_bytes);
-    if (has_tiny) launch.allow_for_tiny_members();
+    shared.typical =
+        group_job({pattern_.b.format, ceil_div(total.n, count), shared.largest.k}, route_.type,
+                  ceil_div(total.m, count), shared.largest.m, count, options_.batch_invariant);
+    return shared;
+  }
+
+  void run_together(const Shared& shared) const {
+    GroupLaunch launch(gpu_, options_, pattern_, route_, shared.typical, shared.count,
+                       shared.scratch_bytes);
+    if (shared.has_tiny) launch.allow_for_tiny_members();
 
     Upload upload{};
     int done = 0;
@@ -224,10 +268,10 @@ class Batch {
       upload.members[index].scratch = scratch;
       scratch += scratch_of(problem);
       items += launch.item().count(problem.m(), problem.n());
-      if (index + 1 == Upload::kCapacity || done == count)
+      if (index + 1 == Upload::kCapacity || done == shared.count)
         launch.tabulate(upload, done - index - 1, index + 1);
     });
-    launch.run(largest, items);
+    launch.run(shared.largest, items);
   }
 
   const Gpu& gpu_;
@@ -278,9 +322,20 @@ struct Bounds {
             "; with block-scaled operands, expected sizes for which a workspace can exist");
     scratch_stride = TaskScratch(route, group.max_m, ImageLayout(b)).size;
   }
+
+  [[nodiscard]] Job job(const DeviceGroup& group, const Options& options) const {
+    return group_job(b, route.type, group.max_m, group.max_m, group.count, options.batch_invariant);
+  }
 };
 
 }  // namespace
+
+std::vector<std::string> group_loop_names(const Gpu& gpu, std::span<const Problem> problems,
+                                          const Options& options) {
+  std::vector<std::string> names;
+  for_each_batch(gpu, problems, options, [&](const Batch& batch) { batch.add_names(names); });
+  return names;
+}
 
 std::size_t group_workspace_size(const Gpu& gpu, std::span<const Problem> problems,
                                  const Options& options) {
@@ -297,6 +352,12 @@ void run_group(const Gpu& gpu, std::span<const Problem> problems, const Options&
   for_each_batch(gpu, problems, options, [](const Batch& batch) { batch.run(); });
 }
 
+std::string group_loop_name(const Gpu& gpu, const DeviceGroup& group, const Options& options) {
+  const Bounds bounds(gpu, group, options);
+  return shared_loop_name(bounds.pattern, bounds.route,
+                          remembered_choice(gpu.capabilities(), bounds.job(group, options)));
+}
+
 std::size_t group_workspace_size(const Gpu& gpu, const DeviceGroup& group, const Options& options) {
   return TableLayout(group.count).scratch +
          (group.count * Bounds(gpu, group, options).scratch_stride);
@@ -305,9 +366,7 @@ std::size_t group_workspace_size(const Gpu& gpu, const DeviceGroup& group, const
 void run_group(const Gpu& gpu, const DeviceGroup& group, const Options& options) {
   const CurrentDevice current(gpu.index());
   const Bounds bounds(gpu, group, options);
-  const Job typical = group_job(bounds.b, bounds.route.type, group.max_m, group.max_m, group.count,
-                                options.batch_invariant);
-  GroupLaunch launch(gpu, options, bounds.pattern, bounds.route, typical,
+  GroupLaunch launch(gpu, options, bounds.pattern, bounds.route, bounds.job(group, options),
                      static_cast<int>(group.count), group.count * bounds.scratch_stride);
   launch.allow_for_tiny_members();
   Member common = full_member_of(group.pattern);

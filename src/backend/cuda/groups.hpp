@@ -4,6 +4,8 @@
 
 #include <cstddef>
 #include <span>
+#include <string>
+#include <vector>
 
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/group_arguments.hpp"
@@ -11,10 +13,14 @@
 
 namespace nybble::cuda {
 
+/// One for each launch of a main loop.
+std::vector<std::string> group_loop_names(const Gpu& gpu, std::span<const Problem> problems,
+                                          const Options& options);
 std::size_t group_workspace_size(const Gpu& gpu, std::span<const Problem> problems,
                                  const Options& options);
 void run_group(const Gpu& gpu, std::span<const Problem> problems, const Options& options);
 
+std::string group_loop_name(const Gpu& gpu, const DeviceGroup& group, const Options& options);
 std::size_t group_workspace_size(const Gpu& gpu, const DeviceGroup& group, const Options& options);
 void run_group(const Gpu& gpu, const DeviceGroup& group, const Options& options);
 

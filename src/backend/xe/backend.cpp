@@ -93,10 +93,15 @@ class XeBackend final : public Backend {
                          {static_cast<std::byte*>(image.data()), image.size()}, context);
   }
 
-  [[nodiscard]] std::string kernel_name(const Problem& problem,
-                                        const Options& options) const override {
+  [[nodiscard]] std::vector<std::string> kernel_names(std::span<const Problem> problems,
+                                                      const Options& options) const override {
     const Architecture architecture = architecture_for(options);
-    return full_name(architecture, Product(problem, architecture, options));
+    std::vector<std::string> names;
+    for (const Problem& problem : problems) {
+      if (problem.m() != 0)
+        names.push_back(full_name(architecture, Product(problem, architecture, options)));
+    }
+    return names;
   }
   /// The members of a group run one after another, in the same memory.
   [[nodiscard]] std::size_t workspace_size(std::span<const Problem> problems,
@@ -116,6 +121,10 @@ class XeBackend final : public Backend {
     }
   }
 
+  [[nodiscard]] std::string kernel_name(const DeviceGroup& group,
+                                        const Options& options) const override {
+    return full_name(architecture_for(options), Product(group));
+  }
   [[nodiscard]] std::size_t workspace_size(const DeviceGroup& group,
                                            const Options& /*options*/) const override {
     return Product(group).workspace_size();
