@@ -3,6 +3,7 @@ configure_file(build_config.hpp.in build_config.hpp @ONLY)
 
 # The tests link these objects, to reach what the library does not export.
 add_library(nybble_objects OBJECT
+  api/c/checkpoints.cpp
   api/c/experts.cpp
   api/c/products.cpp
   api/c/runtime.cpp

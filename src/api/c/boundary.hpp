@@ -113,6 +113,11 @@ inline Activation to_activation(std::int32_t value) {
   return to_enum(value, Activation::clamped_swiglu, "the activation");
 }
 
+inline void check_rank(const char* name, std::int64_t rank) {
+  require(rank >= 0 && rank <= NYBBLE_MAX_RANK, "tensor '", name, "' has ", rank,
+          " dimensions; expected 0 to ", +NYBBLE_MAX_RANK);
+}
+
 MatrixSpec to_spec(const nybble_spec* spec);
 std::vector<QuantizedMatrix> to_matrices(nybble_quantized* const* handles, std::size_t count);
 
