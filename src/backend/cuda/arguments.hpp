@@ -220,6 +220,11 @@ inline constexpr int kMaxMmaStages = 6;
 inline constexpr int kMaxTmaStages = 8;
 inline constexpr int kF32Parts = 3;     ///< So many bf16 add up to any f32.
 inline constexpr int kLineBytes = 128;  ///< Of activations in the tma loop: what one swizzle spans.
+
+/// Where a piece of 16 bytes lies among such lines: those of each are permuted by its number.
+constexpr int swizzled_at(int line, int piece) {
+  return (line * kLineBytes) + ((piece ^ (line & 7)) * 16);
+}
 inline constexpr int kHeightStep = 16;
 inline constexpr int kPairTableBytes = 256 * kLanes * 4;
 inline constexpr int kUnitBytes = kStripRows * 8 * 4;  ///< The sums of a strip for eight tokens.

@@ -176,7 +176,7 @@ void Gpu::count_clusters() {
 
 const void* Gpu::prepared_kernel(const Plan& plan, DType type) const {
   const int tokens = plan.tiling.tokens;
-  const void* kernel = kernel_for(plan.loop, plan.scheme, type, tokens, plan.grouped);
+  const void* kernel = kernel_for(plan.loop, {plan.scheme, type, tokens, plan.grouped});
   if (plan.loop == Loop::plain) return kernel;
   const int variant =
       (plan.grouped ? 4 : 0) + (plan.loop != Loop::mma ? 2 : 0) + (type == DType::f16 ? 1 : 0);

@@ -1,6 +1,7 @@
 #include "backend/cuda/kernel_table.hpp"
 
-#include <array>
+#include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "backend/cuda/built_schemes.hpp"
@@ -8,36 +9,28 @@
 namespace nybble::cuda {
 namespace {
 
-using Finder = const void* (*)(DType, int, bool);
-using Finders = std::array<Finder, kSchemes.size()>;
-
-template <Loop kLoop, std::size_t... kBuilt>
-constexpr Finders finders(std::index_sequence<kBuilt...> /*built*/) {
-  Finders table{};
-  if constexpr (kLoop == Loop::mma || (kLoop == Loop::tma ? kBuiltTma : kBuiltBulk)) {
-    ((table[scheme_index(kBuiltSchemes[kBuilt])] =
-          &scheme_kernel<kLoop, scheme_index(kBuiltSchemes[kBuilt])>),
-     ...);
-  }
-  return table;
+constexpr bool is_built(Loop loop) {
+  return loop == Loop::mma || (loop == Loop::tma ? kBuiltTma : kBuiltBulk);
 }
 
-Finder finder(Loop loop, int scheme) {
-  constexpr std::make_index_sequence<kBuiltSchemes.size()> kBuilt;
-  static constexpr Finders kMma = finders<Loop::mma>(kBuilt);
-  static constexpr Finders kTma = finders<Loop::tma>(kBuilt);
-  static constexpr Finders kBulk = finders<Loop::bulk>(kBuilt);
-  if (loop == Loop::mma) return kMma.at(scheme);
-  return (loop == Loop::tma ? kTma : kBulk).at(scheme);
+template <Loop kLoop, int... kBatch>
+const void* search(const KernelKey& key, std::integer_sequence<int, kBatch...> /*batches*/) {
+  const void* kernel = nullptr;
+  if constexpr (is_built(kLoop)) std::ignore = ((kernel = batch_kernel<kLoop, kBatch>(key)) || ...);
+  return kernel;
 }
 
 }  // namespace
 
-bool is_built(Loop loop, int scheme) { return finder(loop, scheme) != nullptr; }
+bool is_built(Loop loop, int scheme) {
+  return is_built(loop) && std::ranges::count(kBuiltSchemes, kSchemes.at(scheme).name) != 0;
+}
 
-const void* kernel_for(Loop loop, int scheme, DType type, int tokens, bool grouped) {
-  return loop == Loop::plain ? plain_entry(scheme, grouped)
-                             : finder(loop, scheme)(type, tokens, grouped);
+const void* kernel_for(Loop loop, const KernelKey& key) {
+  constexpr std::make_integer_sequence<int, kBatches> kAll;
+  if (loop == Loop::plain) return plain_entry(key.scheme, key.grouped);
+  if (loop == Loop::mma) return search<Loop::mma>(key, kAll);
+  return loop == Loop::tma ? search<Loop::tma>(key, kAll) : search<Loop::bulk>(key, kAll);
 }
 
 }  // namespace nybble::cuda

@@ -72,7 +72,7 @@ constexpr Scheme general_scheme(Code code, int bits) {
 }
 
 struct NamedScheme {
-  std::string_view name;  ///< As in CMakeLists.txt, which compiles each on its own.
+  std::string_view name;  ///< As in CMakeLists.txt, which chooses those to compile.
   Scheme scheme;
 };
 

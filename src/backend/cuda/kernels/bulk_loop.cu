@@ -5,8 +5,8 @@
 //
 // A block takes item after item, and those warps run ahead into the next.
 
+#include "backend/cuda/kernels/batch.cuh"
 #include "backend/cuda/kernels/bulk_ring.cuh"
-#include "backend/cuda/kernels/compiled_scheme.cuh"
 #include "backend/cuda/kernels/mma_tile.cuh"
 #include "backend/cuda/kernels/wgmma_tile.cuh"
 
@@ -180,11 +180,11 @@ __global__ __launch_bounds__(
 }  // namespace
 
 template <>
-const void* scheme_kernel<Loop::bulk, kCompiledScheme>(DType type, int tokens, bool grouped) {
-  return find_kernel<Loop::bulk>(type, tokens, grouped,
-                                 []<DType kType, KernelShape kShape>(Variant<kType, kShape>) {
-                                   return &bulk_kernel<kCompiledScheme, kType, kShape.tokens>;
-                                 });
+const void* batch_kernel<Loop::bulk, NYBBLE_BATCH>(const KernelKey& key) {
+  return find_in_batch<Loop::bulk>(
+      key, []<int kScheme, DType kType, KernelShape kShape>(Variant<kScheme, kType, kShape>) {
+        return &bulk_kernel<kScheme, kType, kShape.tokens>;
+      });
 }
 
 }  // namespace nybble::cuda

@@ -83,11 +83,9 @@ class Rings {
   Cursor item_;
 };
 
-/// Where a piece of 16 bytes lies in a stage. Lines are [64 columns][token], and the pieces of each
-/// are permuted by its number.
+/// Where a piece of 16 bytes lies in a stage. Lines are [64 columns][token].
 NYBBLE_DEVICE int swizzled_piece(int stage_tokens, int token, int token_line, int piece) {
-  const int line = (token_line * stage_tokens) + token;
-  return (line * kLineBytes) + ((piece ^ (line & 7)) * 16);
+  return swizzled_at((token_line * stage_tokens) + token, piece);
 }
 
 /// The warp that finds the block's items, and copies their weights.

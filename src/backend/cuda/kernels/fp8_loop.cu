@@ -284,7 +284,7 @@ __global__ __launch_bounds__(kFp8Threads,
   cluster_await();
 
   if (const int warp = warp_index(); warp < kConsumers) {
-    grow_registers<232>();
+    grow_registers<kShape.consumer_registers()>();
     await_previous_kernel();
     Consumer(args, shared, Cursor(barriers), warp).run();
   } else {

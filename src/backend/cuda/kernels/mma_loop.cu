@@ -5,7 +5,7 @@
 // the same share form a ring: they copy the activations together, and wait for no other warp. With
 // few tokens a ring is a single warp, and a block is many of them along K.
 
-#include "backend/cuda/kernels/compiled_scheme.cuh"
+#include "backend/cuda/kernels/batch.cuh"
 #include "backend/cuda/kernels/decoder.cuh"
 #include "backend/cuda/kernels/epilogue.cuh"
 #include "backend/cuda/kernels/items.cuh"
@@ -256,13 +256,13 @@ __global__ __launch_bounds__(
 }  // namespace
 
 template <>
-const void* scheme_kernel<Loop::mma, kCompiledScheme>(DType type, int tokens, bool grouped) {
-  return find_kernel<Loop::mma>(
-      type, tokens, grouped, []<DType kType, KernelShape kShape>(Variant<kType, kShape>) {
+const void* batch_kernel<Loop::mma, NYBBLE_BATCH>(const KernelKey& key) {
+  return find_in_batch<Loop::mma>(
+      key, []<int kScheme, DType kType, KernelShape kShape>(Variant<kScheme, kType, kShape>) {
         if constexpr (kShape.grouped) {
-          return &grouped_mma_kernel<kCompiledScheme, kType, kShape.tokens>;
+          return &grouped_mma_kernel<kScheme, kType, kShape.tokens>;
         } else {
-          return &mma_kernel<kCompiledScheme, kType, kShape.tokens>;
+          return &mma_kernel<kScheme, kType, kShape.tokens>;
         }
       });
 }

@@ -7,11 +7,6 @@
 
 namespace nybble::cuda {
 
-/// Where 16 bytes of activations lie among lines that a tensor copy has swizzled.
-NYBBLE_DEVICE int swizzled_at(int line, int piece) {
-  return (line * kLineBytes) + ((piece ^ (line & 7)) * 16);
-}
-
 /// Works in pieces of 16 bytes. Each token has an equal share of the warps.
 template <DType kType>
 class Normalizer {

@@ -9,7 +9,7 @@
 // With many, each block takes tile after tile, and the producer runs ahead into the next. Blocks of
 // a cluster that have the same tokens read them from L2 once for all.
 
-#include "backend/cuda/kernels/compiled_scheme.cuh"
+#include "backend/cuda/kernels/batch.cuh"
 #include "backend/cuda/kernels/decoder.cuh"
 #include "backend/cuda/kernels/exchange.cuh"
 #include "backend/cuda/kernels/mma_tile.cuh"
@@ -294,11 +294,11 @@ __global__ __launch_bounds__(KernelShape(Loop::tma, kTokens, false, kType == DTy
 }  // namespace
 
 template <>
-const void* scheme_kernel<Loop::tma, kCompiledScheme>(DType type, int tokens, bool grouped) {
-  return find_kernel<Loop::tma>(type, tokens, grouped,
-                                []<DType kType, KernelShape kShape>(Variant<kType, kShape>) {
-                                  return &tma_kernel<kCompiledScheme, kType, kShape.tokens>;
-                                });
+const void* batch_kernel<Loop::tma, NYBBLE_BATCH>(const KernelKey& key) {
+  return find_in_batch<Loop::tma>(
+      key, []<int kScheme, DType kType, KernelShape kShape>(Variant<kScheme, kType, kShape>) {
+        return &tma_kernel<kScheme, kType, kShape.tokens>;
+      });
 }
 
 }  // namespace nybble::cuda
