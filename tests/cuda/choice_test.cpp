@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <random>
 #include <set>
 #include <vector>
 
@@ -52,6 +53,38 @@ TEST(Choice, EveryFormatHasATensorCorePlanThatFitsTheDevice) {
       }
     }
   }
+}
+
+// The workspace is sized before a plan is chosen, and the plain kernel needs more of it.
+TEST(Choice, NoJobForTensorCoresIsLeftToThePlainKernel) {
+  std::mt19937 random(7);
+  const auto draw = [&](std::initializer_list<int> values) {
+    return std::data(values)[random() % values.size()];
+  };
+  for (const test::Family& family : test::all_families()) {
+    for (int i = 0; i < 200; ++i) {
+      const Capabilities& gpu = i % 2 == 0 ? kH100 : kTensorCoreGpus.at(random() % 4);
+      Job job{family.spec(draw({1, 32, 33, 97, 1000}), draw({32, 128, 384, 640, 4096})),
+              draw({0, 1, 1}) == 0 ? DType::f32 : DType::bf16, draw({1, 2, 3, 4, 4, 17, 300}),
+              draw({0, 0, 0, 1}) == 1};
+      if (!runs_on_tensor_cores(gpu, job)) continue;
+      job.normalizes = may_normalize(gpu, job);
+      ASSERT_EQ(choose(gpu, job).loop, gpu.loop)
+          << family << " on sm_" << gpu.architecture << " at " << job.tokens << 'x' << job.b.rows
+          << 'x' << job.b.cols << ", case " << i;
+    }
+  }
+}
+
+TEST(Choice, ASliceOfAGpuGetsOnlyTheClustersThatItHasRoomFor) {
+  Capabilities slice = kH100;
+  slice.multiprocessors = 14;
+  slice.clusters = {0, 14, 7, 4, 2, 2, 2, 2, 0};
+  int largest = 0;
+  for_each_candidate(
+      slice, {{Format::parse("int4-g128"), 64, 8192}, DType::bf16, 1},
+      [&](const Plan& plan) { largest = std::max(largest, plan.tiling.cluster_size()); });
+  EXPECT_EQ(largest, 4);
 }
 
 TEST(Choice, EveryFormatHasAPlanForGroupsThatFitsTheDevice) {

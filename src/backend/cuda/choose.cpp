@@ -91,7 +91,11 @@ Plan choose(const Capabilities& gpu, const Job& job) {
     }
   };
   for_each_candidate(gpu, job, std::cref(consider));  // By reference, so that nothing is allocated.
-  return best;
+  if (best.loop != Loop::plain || !job.normalizes) return best;
+  // A narrow B may leave no plan with a warp for each token. Then the norm is a kernel of its own.
+  Job unfused = job;
+  unfused.normalizes = false;
+  return choose(gpu, unfused);
 }
 
 Plan choose(const Capabilities& gpu, const Job& job, const Winners& winners) {

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cassert>
 #include <cstdlib>
 
 #include "backend/cuda/fp8_launch.hpp"
@@ -145,7 +144,8 @@ std::shared_ptr<void> Gpu::borrow(std::size_t size, const Context& context) cons
 
 Workspace Gpu::workspace(std::size_t size, const Options& options) const {
   if (size == 0 || !options.workspace.empty()) {
-    assert(size <= options.workspace.size());
+    require(size <= options.workspace.size(), "the workspace has ", options.workspace.size(),
+            " bytes; this call's kernels need ", size);
     return {nullptr, options.workspace.data()};
   }
   std::shared_ptr<void> memory = borrow(size, options.context);

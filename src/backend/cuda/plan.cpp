@@ -225,10 +225,10 @@ class Planner {
       return;
     tiling.direct = tiling.splits == 1 && tiling.k_teams == 1;
     tiling.sharers = sharers;
-    if (round_up(tiling.row_tiles.pieces(), sharers) > teams_) return;
+    const int wave = gpu_.clusters.at(tiling.cluster_size()) * sharers;
+    if (wave == 0 || round_up(tiling.row_tiles.pieces(), sharers) > teams_) return;
     tiling.row_tiles = Partition(teams_, round_up(tiling.row_tiles.pieces(), sharers));
     // More and smaller tiles, so that the last wave is full. It is no gain for a single wave.
-    const int wave = gpu_.clusters.at(tiling.cluster_size()) * sharers;
     const std::int64_t filled =
         round_up(items_of(tiling), wave) / tiling.token_tiles / sharers * sharers;
     tma_rings(plan);
@@ -328,7 +328,8 @@ int resident_blocks(const Capabilities& gpu, const Plan& plan) {
 }
 
 bool runs_on_tensor_cores(const Capabilities& gpu, const Job& job) {
-  const bool f32_fits = job.members == 0 && !job.b.format.has_code_table();
+  const bool f32_fits = job.members == 0 && !job.b.format.has_code_table() &&
+                        job.b.stored_cols() <= kMaxDimension / kF32Parts;
   return (job.type != DType::f32 || f32_fits) && !is_tiny(job.b.rows, job.b.cols) &&
          first_scheme(job.b.format, gpu.schemes).has_value();
 }

@@ -75,7 +75,7 @@ int resident_blocks(const Capabilities& gpu, const Plan& plan);
 
 bool runs_on_tensor_cores(const Capabilities& gpu, const Job& job);
 
-/// True if there are plans for the job that apply an RMSNorm, and they beat a kernel of its own.
+/// True if the job's plans that apply an RMSNorm, where it has any, beat a kernel of its own.
 bool may_normalize(const Capabilities& gpu, const Job& job);
 
 bool may_use_fp8(const Capabilities& gpu, const Job& job);
