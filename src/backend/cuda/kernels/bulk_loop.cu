@@ -87,7 +87,7 @@ class Consumer {
         multiply_with_wgmma<kType, kShape>(
             decoders[0], stage + codes_at, strip_ % kTileStrips,
             {shared_address(stage), kShape.tokens * kLineBytes, height}, sums[0], [&] {
-              if (first != 0 && lane_index() == 0) held.arrive();
+              if (first != 0) held.arrive();
             });
         held = rings_.cursor().drained();
       } else {
@@ -100,13 +100,13 @@ class Consumer {
                                     (k_team_ * kShape.token_lines()) + (step / kRunSteps),
                                     (step % kRunSteps * 2) + (lane_index() / 8));
             });
-        Rings::arrive_as_warp(rings_.cursor().drained());
+        rings_.cursor().drained().arrive();
       }
     }
     if constexpr (kShape.uses_wgmma()) {
       wgmma_await<0>();
       pin(sums[0]);
-      Rings::arrive_as_warp(held);
+      held.arrive();
     } else {
       pass_stages(first, tiles);
     }
@@ -117,7 +117,7 @@ class Consumer {
 #pragma unroll 1
     for (; first < tiles; first += k_teams(), rings_.next_stage()) {
       rings_.cursor().await_filled();
-      Rings::arrive_as_warp(rings_.cursor().drained());
+      rings_.cursor().drained().arrive();
     }
   }
 

@@ -24,15 +24,15 @@ class Rings {
         item_(shared_address(&handover_.item_barriers)) {}
 
   /// Called by a thread for each stage. A stage fills with the bulk copies' bytes, and when every
-  /// loading thread's other copies are done.
+  /// loading thread's other copies are done. Every lane arrives, which orders its own accesses.
   NYBBLE_DEVICE void initialize(int index, int consumer_warps, int token_warps) const {
     const Cursor stage(shared_address(&handover_.stage_barriers), index);
     stage.filled().initialize(1 + ((1 + token_warps) * kLanes));
-    stage.drained().initialize(consumer_warps);
+    stage.drained().initialize(consumer_warps * kLanes);
     if (index < Handover::kItems) {
       const Cursor item(shared_address(&handover_.item_barriers), index);
-      item.filled().initialize(1);
-      item.drained().initialize(consumer_warps + token_warps);
+      item.filled().initialize(kLanes);
+      item.drained().initialize((consumer_warps + token_warps) * kLanes);
     }
     publish_barriers();
   }
@@ -52,7 +52,8 @@ class Rings {
     Handover::Item& item = handover_.items[item_.stage()];
     item_.await_drained();
     describe(item);
-    arrive_as_warp(item_.filled());
+    item_.filled().arrive();
+    __syncwarp();  // This warp reads the item too.
     item_.advance(Handover::kItems);
     return item;
   }
@@ -66,13 +67,8 @@ class Rings {
       item_.await_filled();
       if (item.member < 0) return;
       work(item);
-      arrive_as_warp(item_.drained());
+      item_.drained().arrive();
     }
-  }
-
-  static NYBBLE_DEVICE void arrive_as_warp(Barrier barrier) {
-    __syncwarp();
-    if (lane_index() == 0) barrier.arrive();
   }
 
  private:
