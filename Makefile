@@ -23,7 +23,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.venv/cuda/bin:$(PATH):/usr/local/c
 
 PRESET ?= release
 has_gpu = $(wildcard /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so)
-CUDA ?= $(if $(filter generic sanitize%,$(PRESET)),OFF,$(if $(has_gpu)$(filter plain-gpu,$(PRESET)),ON,OFF))
+CUDA ?= $(if $(filter generic sanitize%,$(PRESET)),OFF,$(if $(has_gpu)$(filter %gpu %gpus,$(PRESET)),ON,OFF))
 # Whether the tests include the Python package's. A stock Python cannot load a sanitized module.
 PYTHON_PACKAGE ?= $(if $(filter sanitize%,$(PRESET)),OFF,ON)
 # A compiler process may take 1.5 GB.
@@ -32,7 +32,8 @@ JOBS ?= $(shell awk -v cpus=$$(nproc) '/MemAvailable/ { n = int($$2 / 1500000); 
 
 folder = $(if $(filter release,$(PRESET)),build,build-$(PRESET))
 nybble = $(folder)/bin/nybble
-toolkit = $(if $(filter ON,$(CUDA)),cuda) $(if $(wildcard /etc/OpenCL/vendors/intel*.icd),xe)
+toolkit = $(if $(filter ON,$(CUDA)),cuda) \
+          $(if $(wildcard /etc/OpenCL/vendors/intel*.icd)$(filter all-gpus,$(PRESET)),xe)
 ctest = ctest --test-dir $(folder) --output-on-failure --no-tests=error
 
 # $(call configure,tests ON or OFF,Python package ON or OFF)
