@@ -1,6 +1,6 @@
 # Each target first installs what it lacks. docs/building.md has the details.
 #
-#   make demo [MODEL=path]   quantize a layer, or check a checkpoint, on the best device
+#   make demo [MODEL=path]   quantize a weight, or check a checkpoint, on the best device
 #   make build               leave build/bin/nybble and build/lib
 #   make test                run every test that this machine can
 #   make test-gpu            run the GPU tests, and fail if there is no GPU
@@ -53,7 +53,7 @@ demo: build
 ifdef MODEL
 	$(nybble) check "$$MODEL"
 else
-	@printf '\nOne token through a layer of Llama-3-8B, as when generating:\n\n'
+	@printf '\nOne token through a weight of Llama-3-8B, as when generating:\n\n'
 	$(nybble) gemm --quantize --b int4-g128 --m 1 --n 14336 --k 4096
 	@printf '\n512 tokens, as when reading a prompt:\n\n'
 	$(nybble) gemm --quantize --b int4-g128 --m 512 --n 14336 --k 4096
