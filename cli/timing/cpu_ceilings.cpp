@@ -14,8 +14,8 @@ namespace {
 
 constexpr std::int64_t kProbeBytes = std::int64_t{384} << 20;
 constexpr std::int64_t kPieceBytes = std::int64_t{2} << 20;
+constexpr std::int64_t kPieces = kProbeBytes / kPieceBytes;
 constexpr std::int64_t kLineBytes = 64;
-constexpr std::int64_t kPrefetchBytes = 16 << 10;
 
 /// Calls `body(piece)` on nybble's threads, which take pieces as they finish. Returns the
 /// microseconds until the last piece was done: on a busy machine, joining threads can take longer.
@@ -35,11 +35,12 @@ double run_pieces(std::int64_t pieces, const Body& body) {
 /// One load brings in a whole cache line, so no vector instruction could read faster.
 void touch_lines(const char* piece, ReadPattern pattern) {
   const std::int64_t length = kPieceBytes / pattern.streams;
-  const std::int64_t ahead = pattern.prefetches ? kPrefetchBytes / pattern.streams : length;
+  const std::int64_t ahead = pattern.lead != 0 ? pattern.lead / pattern.streams : length;
   for (std::int64_t at = 0; at < length; at += kLineBytes) {
     for (int stream = 0; stream < pattern.streams; ++stream) {
       const char* line = piece + stream * length + at;
-      if (at + ahead < length) __builtin_prefetch(line + ahead, 0, 2);
+      if (at + ahead < length)
+        pattern.into_l1 ? __builtin_prefetch(line + ahead) : __builtin_prefetch(line + ahead, 0, 2);
       [[maybe_unused]] const char value = *static_cast<const volatile char*>(line);
     }
   }
@@ -159,24 +160,30 @@ double operations_per_microsecond(const PeakLoop& loop) {
 
 BandwidthProbe::BandwidthProbe() : memory_(Device{}, kProbeBytes) {
   // Pages that were never written all read from the same page of zeros.
-  run_pieces(kProbeBytes / kPieceBytes, [&](std::int64_t piece) {
+  run_pieces(kPieces, [&](std::int64_t piece) {
     std::memset(static_cast<char*>(memory_.data()) + piece * kPieceBytes, 1, kPieceBytes);
   });
-  double best = 0;
-  for (const int streams : {1, 2, 4, 8, 4, 8}) {
-    for (const bool prefetches : {false, true}) {
-      const double bandwidth = measure({streams, prefetches});
-      if (bandwidth > best) pattern_ = {streams, prefetches};
-      best = std::max(best, bandwidth);
-    }
+  std::vector<ReadPattern> patterns;
+  for (const int streams : {1, 2, 4, 8})
+    patterns.insert(patterns.end(), {{streams}, {streams, 8 << 10, true}, {streams, 16 << 10}});
+  // Bandwidth drifts, so the patterns take many short turns, each on the memory read longest ago.
+  constexpr int kTurns = 6;
+  constexpr std::int64_t kTurnPieces = kPieces / kTurns;
+  std::vector<double> times(patterns.size());
+  for (std::size_t turn = 0; turn < kTurns * patterns.size(); ++turn) {
+    const std::size_t index = turn % patterns.size();
+    times[index] += time(patterns[index], turn % kTurns * kTurnPieces, kTurnPieces);
   }
+  pattern_ = patterns[std::ranges::min_element(times) - times.begin()];
 }
 
-double BandwidthProbe::measure(ReadPattern pattern) const {
+double BandwidthProbe::measure() const { return kProbeBytes / time(pattern_, 0, kPieces); }
+
+double BandwidthProbe::time(ReadPattern pattern, std::int64_t first, std::int64_t pieces) const {
   const auto* bytes = static_cast<const char*>(memory_.data());
-  return kProbeBytes / run_pieces(kProbeBytes / kPieceBytes, [&](std::int64_t piece) {
-           touch_lines(bytes + piece * kPieceBytes, pattern);
-         });
+  return run_pieces(pieces, [&](std::int64_t piece) {
+    touch_lines(bytes + (first + piece) * kPieceBytes, pattern);
+  });
 }
 
 double measure_peak(std::string_view path, Arithmetic narrowest) {

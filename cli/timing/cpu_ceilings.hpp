@@ -12,7 +12,8 @@ namespace nybble::cli {
 /// CPUs differ in what suits them.
 struct ReadPattern {
   int streams = 1;  ///< How many places a thread reads at once.
-  bool prefetches = false;
+  int lead = 0;     ///< Bytes that are prefetched ahead, over all streams.
+  bool into_l1 = false;
 };
 
 /// Streams through more memory than the caches hold.
@@ -21,10 +22,10 @@ class BandwidthProbe {
   BandwidthProbe();
 
   /// Bytes a microsecond, over one pass.
-  [[nodiscard]] double measure() const { return measure(pattern_); }
+  [[nodiscard]] double measure() const;
 
  private:
-  [[nodiscard]] double measure(ReadPattern pattern) const;
+  [[nodiscard]] double time(ReadPattern pattern, std::int64_t first, std::int64_t pieces) const;
 
   Buffer memory_;
   ReadPattern pattern_;
