@@ -48,7 +48,7 @@ TEST(Codes, EveryOneDecodesExactlyInEveryLoop) {
     const QuantizedMatrix b = rows_of_codes(format, codes, kDepth);
     std::vector<float> weights(codes.size() * kDepth);
     b.dequantize(weights);
-    for (Case& test : sweep({.n = b.rows(), .k = kDepth}, {1, 9, 20})) {
+    for (Case& test : sweep({.n = b.rows(), .k = kDepth}, {1, 9, 40})) {
       if (test.a != DType::bf16) continue;  // The type that reaches every arithmetic.
       test.d = DType::f32;
       const float x = test.m == 1 ? 127 : -127;
@@ -66,10 +66,11 @@ TEST(Codes, EveryOneDecodesExactlyInEveryLoop) {
 
 // Small enough for an emulator, where the conformance suite is too slow.
 TEST(Formats, EachMatchesTheReferenceInEveryLoop) {
+  const std::size_t many = device_info({}).path == "avx512bf16" ? 37 : 9;
   std::size_t count = 0;
   for (const Family& family : all_families()) {
     for (const Precision precision : kPrecisions) {
-      for (const std::int64_t m : {1 + (count % 4), 9 + (count % 10)}) {
+      for (const std::int64_t m : {1 + (count % 6), many + (count % 10)}) {
         const DType dtype = kDTypes.at(++count % kDTypes.size());
         EXPECT_TRUE(passes({.family = family,
                             .m = m,

@@ -76,7 +76,7 @@ Blocking choose_blocking(const Loop& loop, const PackedLayout& layout, std::int6
   // about as much as multiplying it by `kRowsPerRead` rows.
   constexpr double kProductsPerWorker = 1 << 19;
   constexpr std::int64_t kRowsPerRead = 4;
-  constexpr std::int64_t kProductsPerClaim = 1 << 22;
+  constexpr std::int64_t kProductsPerClaim = 1 << 25;
   // What stays in any L2 beside the stream of weights.
   constexpr std::int64_t kResidentBytes = 256 << 10;
 
@@ -84,7 +84,7 @@ Blocking choose_blocking(const Loop& loop, const PackedLayout& layout, std::int6
                           static_cast<double>(rows + kRowsPerRead);
   const auto workers =
       static_cast<std::int64_t>(std::clamp<double>(products / kProductsPerWorker, 1, threads));
-  const std::int64_t strips = ceil_div(layout.panels, kStripPanels);
+  const std::int64_t strips = layout.panels;
 
   // Each block of rows decodes B again, so rows are cut only to fit, or to occupy every worker.
   const std::int64_t row_blocks =
@@ -95,7 +95,7 @@ Blocking choose_blocking(const Loop& loop, const PackedLayout& layout, std::int6
   const std::int64_t row_bytes =
       ceil_div(layout.padded_cols(), loop.max_slab_cols) * loop.row_bytes;
   const std::int64_t block_products =
-      kStripPanels * layout.tile.rows * layout.padded_cols() * (block_rows + kRowsPerRead);
+      layout.tile.rows * layout.padded_cols() * (block_rows + kRowsPerRead);
   return {static_cast<int>(block_rows), static_cast<int>(std::min(workers, narrow_blocks)),
           block_rows * row_bytes <= kResidentBytes,
           static_cast<int>(ceil_div(kProductsPerClaim, block_products))};

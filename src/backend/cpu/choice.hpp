@@ -30,8 +30,8 @@ struct Blocking {
   int workers;
   /// If not, a block has several strips, which share each slab of its rows while that is in L2.
   bool rows_stay_cached;
-  /// How many blocks of one strip a worker may claim at once. Passing the counter between cores
-  /// takes as long as a short strip.
+  /// How many blocks of one strip a worker may claim at once. They are one stream of weights, and
+  /// passing the counter between cores takes as long as a short strip.
   int most_claimed;
 };
 

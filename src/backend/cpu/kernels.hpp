@@ -3,9 +3,9 @@
 // What the driver, compiled once, and the loops, compiled for each instruction set, agree on.
 //
 //     panel   one row of B for each lane of a vector
-//     strip   `kStripPanels` panels, which are multiplied together
-//     slab    a range of a strip's columns, small enough to stay in L1 once decoded
-//     step    columns of a slab that share their scales: a group, or an equal part of one
+//     strip   `kStripPanels` panels, which are stored and multiplied together: a panel of the
+//     layout slab    a range of a strip's columns, small enough to stay in L1 once decoded step
+//     columns of a slab that share their scales: a group, or an equal part of one
 
 #include <array>
 #include <cstddef>
@@ -21,7 +21,6 @@
 namespace nybble::cpu {
 
 inline constexpr int kCacheLine = 64;
-inline constexpr int kStripPanels = 4;
 /// Also the most activations that share an int8 scale.
 inline constexpr int kMaxStepCols = 128;
 
@@ -51,19 +50,16 @@ struct Weights {
 };
 
 struct Slab {
-  /// A strip that overhangs B repeats the last panel.
-  std::array<std::int64_t, kStripPanels> panels;
-  std::array<const std::byte*, kStripPanels> codes;
-  std::array<const std::byte*, kStripPanels> records;  ///< Of the whole panel.
+  std::int64_t strip;
+  const std::byte* codes;
+  const std::byte* records;  ///< Of the whole strip.
   std::int64_t first_group;
   std::int64_t first_group_cols;  ///< From the slab's start to that group's end.
   unsigned chunks;                ///< Even.
   unsigned steps;                 ///< The last may be short.
-  /// Bytes from `codes` and `records` to what the next slab reads, which is prefetched.
-  std::ptrdiff_t codes_ahead;
-  std::ptrdiff_t records_ahead;
-  unsigned chunks_ahead;
-  unsigned steps_ahead;
+  /// What the next slab reads, which is prefetched.
+  std::span<const std::byte> codes_ahead;
+  std::span<const std::byte> records_ahead;
 };
 
 /// Rows of A, as a loop's `prepare` left them for one slab, and their sums with one strip.
@@ -87,9 +83,15 @@ struct Loop {
   void (*multiply)(const Weights& weights, const Slab& slab, Rows rows);
 };
 
-/// Applies the epilogue to one row's sums with one strip, and writes them to D.
+/// The most that an inner loop keeps in registers.
+struct TileLimits {
+  int rows;
+  int accumulators;
+};
+
+/// Applies the epilogue to some rows' sums with one strip, and writes them to D.
 using Finish = void (*)(const Problem& problem, const Weights& weights, const float* sums,
-                        std::int64_t row, std::int64_t strip);
+                        std::int64_t first_row, int rows, std::int64_t strip);
 
 /// The loops of one arithmetic.
 struct Loops {
@@ -111,7 +113,7 @@ namespace generic    { extern const FloatKernels kFloat; }
 namespace avx2       { extern const FloatKernels kFloat; extern const Loops kInt8; }
 namespace avxvnni    { extern const Loops kInt8; }
 namespace avx512     { extern const FloatKernels kFloat; extern const Loops kInt8; }
-namespace avx512bf16 { extern const Loop kBf16; }
+namespace avx512bf16 { extern const FloatKernels kFloat; extern const Loops kInt8; extern const Loop kBf16; }
 namespace amx        { extern const Loop kBf16; extern const Loop kLongSteps; }
 namespace neon       { extern const FloatKernels kFloat; }
 namespace dotprod    { extern const Loops kInt8; }

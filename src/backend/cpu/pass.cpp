@@ -60,7 +60,7 @@ Pass::Pass(const FloatKernels& floats, const Loop& loop, const Problem& problem,
       slabs_(ceil_div(weights_.layout.spec.stored_cols(), loop.max_slab_cols)),
       slab_pitch_(round_up(rows_, loop.tile_rows) * loop.row_bytes),
       strip_cols_(kStripPanels * floats.lanes),
-      strips_(ceil_div(weights_.layout.panels, kStripPanels)),
+      strips_(weights_.layout.panels),
       blocking_(choose_blocking(loop, weights_.layout, rows_, threads)),
       units_(strips_ * ceil_div(rows_, blocking_.rows)),
       first_cols_(columns_of(0)) {
@@ -195,46 +195,41 @@ Pass::Block Pass::compute(Block block, Range& claimed, float* sums) {
     cols = next_cols;
   }
 
-  for (int row = 0; row < rows.size(); ++row) {
-    for (auto strip = strips.begin; strip < strips.end; ++strip) {
-      floats_.finish(problem_, weights_, sums_of(strip) + (row * strip_cols_), rows.begin + row,
-                     strip);
-    }
-  }
+  for (auto strip = strips.begin; strip < strips.end; ++strip)
+    floats_.finish(problem_, weights_, sums_of(strip), rows.begin, rows.size(), strip);
   return next_block.strips.size() != 0 ? next_block : claim(claimed);
 }
 
 Pass::Columns Pass::columns_of(std::int64_t slab) const {
   const PackedLayout& packed = weights_.layout;
   const Range cols = piece(slab, weights_.slab_cols, packed.padded_cols());
-  return {cols.begin / kRunSlots, cols.begin / packed.group_cols,
-          packed.group_cols - (cols.begin % packed.group_cols),
-          static_cast<unsigned>(cols.size() / kChunkCols),
-          static_cast<unsigned>(ceil_div(cols.size(), weights_.step_cols))};
+  const RecordShape& record = packed.record;
+  const std::int64_t group = cols.begin / packed.group_cols;
+  const std::int64_t last_group = (cols.end - 1) / packed.group_cols;
+  return {
+      {cols.begin / kRunSlots * packed.tile_bytes, cols.end / kRunSlots * packed.tile_bytes},
+      {record.record_at(group) - record.header_bytes, record.record_at(last_group) + record.bytes},
+      group,
+      packed.group_cols - (cols.begin % packed.group_cols),
+      static_cast<unsigned>(cols.size() / kChunkCols),
+      static_cast<unsigned>(ceil_div(cols.size(), weights_.step_cols))};
 }
 
 Slab Pass::slab_at(std::int64_t strip, const Columns& cols, std::int64_t next_strip,
                    const Columns& next) const {
   const PackedLayout& packed = weights_.layout;
-  const std::int64_t panels_ahead = (next_strip - strip) * kStripPanels;
-
-  Slab slab;
-  slab.first_group = cols.group;
-  slab.first_group_cols = cols.group_cols;
-  slab.chunks = cols.chunks;
-  slab.steps = cols.steps;
-  slab.chunks_ahead = next.chunks;
-  slab.steps_ahead = next.steps;
-  slab.codes_ahead = ((panels_ahead * packed.tiles) + next.tile - cols.tile) * packed.tile_bytes;
-  slab.records_ahead = (panels_ahead * packed.panel_record_bytes) +
-                       packed.record.record_at(next.group) - packed.record.header_bytes;
-  for (int p = 0; p < kStripPanels; ++p) {
-    const std::int64_t panel = std::min((strip * kStripPanels) + p, packed.panels - 1);
-    slab.panels[p] = panel;
-    slab.codes[p] = weights_.data + packed.tile_at(panel, cols.tile);
-    slab.records[p] = weights_.data + packed.records_at(panel);
-  }
-  return slab;
+  const auto bytes = [this](std::int64_t start, Range range) {
+    return std::span(weights_.data + start + range.begin, range.size());
+  };
+  return {strip,
+          weights_.data + packed.tile_at(strip, 0) + cols.codes.begin,
+          weights_.data + packed.records_at(strip),
+          cols.group,
+          cols.group_cols,
+          cols.chunks,
+          cols.steps,
+          bytes(packed.tile_at(next_strip, 0), next.codes),
+          bytes(packed.records_at(next_strip), next.records)};
 }
 
 }  // namespace nybble::cpu

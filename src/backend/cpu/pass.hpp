@@ -53,7 +53,8 @@ class Pass {
   };
   /// What the slabs of every strip have in common. See `Slab`.
   struct Columns {
-    std::int64_t tile;
+    Range codes;  ///< Bytes of the strip's.
+    Range records;
     std::int64_t group;
     std::int64_t group_cols;
     unsigned chunks;

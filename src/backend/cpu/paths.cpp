@@ -57,8 +57,8 @@ constexpr std::array kPaths = {
     Path{"avx2", has_avx2, &avx2::kFloat, &avx2::kInt8},
     Path{"avxvnni", has_avxvnni, &avx2::kFloat, &avxvnni::kInt8},
     Path{"avx512", has_avx512, &avx512::kFloat, &avx512::kInt8},
-    Path{"avx512bf16", has_avx512bf16, &avx512::kFloat, &avx512::kInt8, &avx512bf16::kBf16, nullptr,
-         0, has_quick_bf16},
+    Path{"avx512bf16", has_avx512bf16, &avx512bf16::kFloat, &avx512bf16::kInt8, &avx512bf16::kBf16,
+         nullptr, 0, has_quick_bf16},
 #ifdef __linux__
     Path{"amx", has_amx, &avx512::kFloat, &avx512::kInt8, &amx::kBf16, &amx::kLongSteps, 16},
 #endif

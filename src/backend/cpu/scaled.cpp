@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 
+#include "backend/cpu/tile_map.hpp"
 #include "format/scaled_view.hpp"
 #include "support/parallel.hpp"
 
@@ -60,8 +61,8 @@ void pack_codes(const ScaledView& matrix, const TileOrder& order, const PackedLa
   order.pack_rows({codes_of(matrix, first_row), rows, whole * width, matrix.stride},
                   tiles.first(whole * layout.tile_bytes));
   if (whole == layout.tiles) return;
-  constexpr int kMostLanes = 16;
-  std::array<std::uint8_t, std::size_t{kMostLanes} * kRunSlots> bytes{};
+  constexpr int kMostRows = 16 * kStripPanels;
+  std::array<std::uint8_t, std::size_t{kMostRows} * kRunSlots> bytes{};
   const Grid last(bytes.data(), rows, width, width);
   for (std::int64_t row = 0; row < rows; ++row) {
     std::memcpy(&last(row, 0), codes_of(matrix, first_row + row) + (whole * width),

@@ -1,6 +1,7 @@
 #pragma once
 
-// The CPU's tile: one row of B for each 32-bit lane of a vector, and 32 columns.
+// The CPU's tile: 32 columns of a strip, which has one row of B for each 32-bit lane of four
+// vectors. Each word of the strip's rows lies together, so a strip is read as one stream.
 //
 // A tile is two chunks of 16 columns, and a chunk is four quads of 4. A quad's codes sit in the
 // four bytes of their lane, so a shift and a mask make the operand of an int8 dot product. Widths
@@ -10,6 +11,7 @@
 
 namespace nybble::cpu {
 
+inline constexpr int kStripPanels = 4;
 inline constexpr int kQuadCols = 4;
 inline constexpr int kChunkQuads = 4;
 inline constexpr int kChunkCols = kChunkQuads * kQuadCols;
@@ -22,12 +24,12 @@ constexpr int low_plane_bits(int bits) {
 
 class CpuTileMap {
  public:
-  constexpr CpuTileMap(int lanes, int bits) : lanes_(lanes), bits_(bits) {}
+  constexpr CpuTileMap(int lanes, int bits) : rows_(kStripPanels * lanes), bits_(bits) {}
 
-  [[nodiscard]] constexpr TileShape shape() const { return {lanes_, kRunSlots}; }
+  [[nodiscard]] constexpr TileShape shape() const { return {rows_, kRunSlots}; }
   [[nodiscard]] constexpr int bits() const { return bits_; }
   [[nodiscard]] static constexpr RunSlot slot_of(int row, int col) { return {row, col}; }
-  [[nodiscard]] constexpr int word_of(int run, int word) const { return (word * lanes_) + run; }
+  [[nodiscard]] constexpr int word_of(int run, int word) const { return (word * rows_) + run; }
 
   /// Each chunk has `bits / 2` words. A plane of single bits is a last word that both share.
   [[nodiscard]] constexpr int bit_of(int slot, int bit) const {
@@ -42,7 +44,7 @@ class CpuTileMap {
   }
 
  private:
-  int lanes_;
+  int rows_;
   int bits_;
 };
 

@@ -34,11 +34,10 @@ struct Bf16Kernel {
 
   template <int kRows>
   [[gnu::flatten, gnu::noinline]] void run(Tile<Bf16Row> tile, int blocks,
-                                           RangePrefetcher& ahead) const {
-    const std::byte* codes[kPair] = {slab.codes[first], slab.codes[first + 1]};
+                                           RowPrefetcher& ahead) const {
     const std::size_t slices = slab.chunks / kSliceChunks;
-    Prefetcher prefetcher = tile.prefetcher;
-    RangePrefetcher next_rows = ahead;
+    CodePrefetcher prefetcher = *tile.prefetcher;
+    RowPrefetcher next_rows = ahead;
     Products<F32> products;
     Adder earlier = {};
     for (int block = 0; block < blocks; ++block, tile.rows += kRows, tile.sums += kRows) {
@@ -52,7 +51,7 @@ struct Bf16Kernel {
           multiply_slice<kRows, Bf16Row>(a, b, slice == 0 && block != 0 ? &products : nullptr,
                                          [] {});
         }
-        prefetcher.advance<kPair>(codes, kSliceChunks);
+        prefetcher.advance(kPair * kSliceChunks);
         next_rows.advance();
       }
       while (earlier.rows_left != 0) earlier();
@@ -60,6 +59,7 @@ struct Bf16Kernel {
     }
     products.take_all<kRows>();
     while (earlier.rows_left != 0) earlier();
+    *tile.prefetcher = prefetcher;
     ahead = next_rows;
   }
 };
@@ -70,13 +70,13 @@ inline void multiply_bf16(const Weights& weights, const Slab& slab, Rows rows) {
   StepTerms terms[Bf16Row::kCols / kChunkCols];
   read_float_terms(weights, slab, terms);
   const int blocks = ceil_div(rows.count, kBlockRows);
-  RangePrefetcher next_rows(rows.ahead, blocks * slab.chunks);
+  RowPrefetcher next_rows(rows.ahead, blocks * slab.chunks);
+  CodePrefetcher prefetcher = prefetch_in_turns(slab, kDecodingTurns + blocks);
   const TileScope scope;
   for (int first = 0; first < kStripPanels; first += kPair) {
     alignas(kCacheLine) F32 decoded[Bf16Row::kCols / Bf16Math::kLaneCols][kPair];
-    Prefetcher prefetcher(weights, slab, kDecodingTurns + blocks);
     decode_panels<Bf16Math>(weights, slab, terms, first, prefetcher, kDecodingTurns, decoded);
-    for_each_block<Bf16Row>(slab, rows, prefetcher, next_rows, Bf16Kernel{slab, decoded, first});
+    for_each_block<Bf16Row>(rows, prefetcher, next_rows, Bf16Kernel{slab, decoded, first});
   }
 }
 

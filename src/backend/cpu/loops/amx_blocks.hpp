@@ -73,13 +73,13 @@ void multiply_slice(const void* a, const Vector (*b)[kPair], Products<Sum>* earl
 /// Calls `kernel.run<rows>(tile, blocks, next_rows)` for the blocks of two tiles of rows, and again
 /// if one tile is left.
 template <class Row, class Kernel>
-void for_each_block(const Slab& slab, Rows rows, Prefetcher prefetcher, RangePrefetcher& next_rows,
+void for_each_block(Rows rows, CodePrefetcher& prefetcher, RowPrefetcher& next_rows,
                     const Kernel& kernel) {
   const int tiles = ceil_div(rows.count, kTileRows);
   Tile<Row> tile(rows, prefetcher);
   if (tiles > 1) kernel.template run<kBlockRows>(tile, tiles / 2, next_rows);
   if (tiles % 2 == 0) return;
-  for (int block = 0; block < tiles / 2; ++block) tile.move_down(slab, kBlockRows);
+  tile.move_down(tiles / 2 * kBlockRows);
   kernel.template run<kTileRows>(tile, 1, next_rows);
 }
 

@@ -46,7 +46,8 @@ struct StepAdder {
       });
     }
     unroll<kRows, kPair>([&](int r, int p) { products[r][p] *= x(r)->scale; });
-    add_step(tile, first, w, step, kHasOffsets && weights->has_biases, products);
+    TileSums<kRows, kPair, false>(tile.sums, first)
+        .add(tile.rows, w, step, kHasOffsets && weights->has_biases, products);
     // Opaque, or the compiler works out every call's addresses ahead, and spills them.
     dots = opaque(dots + kRows);
     tile.rows = opaque(tile.rows + kRows);
@@ -66,11 +67,10 @@ struct LongStepKernel {
   /// A step's products are taken during the next step, and added during the one after.
   template <int kRows>
   [[gnu::flatten, gnu::noinline]] void run(Tile<Int8Row> tile, int blocks,
-                                           RangePrefetcher& ahead) const {
-    const std::byte* codes[kPair] = {slab.codes[first], slab.codes[first + 1]};
+                                           RowPrefetcher& ahead) const {
     const std::size_t steps = slab.steps;
-    Prefetcher prefetcher = tile.prefetcher;
-    RangePrefetcher next_rows = ahead;
+    CodePrefetcher prefetcher = *tile.prefetcher;
+    RowPrefetcher next_rows = ahead;
     Products<I32> products[2];
     Adder last = {&weights, terms, nullptr, tile, 0, first};
     Adder due = last;
@@ -86,13 +86,14 @@ struct LongStepKernel {
         }
         due = last;
         last = {&weights, terms, products[done % 2].rows, tile, step, first};
-        prefetcher.advance<kPair>(codes, kMaxStepCols / kChunkCols);
+        prefetcher.advance(kPair * kMaxStepCols / kChunkCols);
         next_rows.advance();
       }
     }
     products[(done + 1) % 2].take_all<kRows>();
     for (int row = 0; done > 1 && row < kRows; row += Adder::kRows) due();
     for (int row = 0; row < kRows; row += Adder::kRows) last();
+    *tile.prefetcher = prefetcher;
     ahead = next_rows;
   }
 
@@ -113,19 +114,18 @@ inline void multiply_long_steps(const Weights& weights, const Slab& slab, Rows r
     unroll<kStripPanels>([&](int p) { step.zero[p] -= static_cast<float>(shift); });
 
   const int blocks = ceil_div(rows.count, kBlockRows);
-  RangePrefetcher next_rows(rows.ahead, blocks * slab.steps * kStripPanels / kPair);
+  RowPrefetcher next_rows(rows.ahead, blocks * slab.steps * kStripPanels / kPair);
+  CodePrefetcher prefetcher = prefetch_in_turns(slab, 1 + blocks);
   const TileScope scope;
   for (int first = 0; first < kStripPanels; first += kPair) {
     // What a short last step leaves unwritten meets zeros in A.
     alignas(kCacheLine) U32 decoded[Int8Row::kCols / kQuadCols][kPair];
-    Prefetcher prefetcher(weights, slab, 1 + blocks);
     with_byte_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
       decode_quads(slab, SignedDecoder<Decoder>{decoder, shift}, first, prefetcher, decoded);
     });
-    prefetcher.skip(slab.chunks);
     const auto run = [&]<bool kHasOffsets>() {
       const LongStepKernel<kHasOffsets> kernel = {weights, slab, terms, decoded, first};
-      for_each_block<Int8Row>(slab, rows, prefetcher, next_rows, kernel);
+      for_each_block<Int8Row>(rows, prefetcher, next_rows, kernel);
     };
     weights.has_zeros || weights.has_biases ? run.operator()<true>() : run.operator()<false>();
   }

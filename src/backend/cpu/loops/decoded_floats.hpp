@@ -24,17 +24,18 @@ struct alignas(kCacheLine) PlainRow {
 template <class Math, int kPanels, class Decoder>
 [[gnu::flatten, gnu::noinline]] void decode_floats(const Weights& weights, const Slab& slab,
                                                    const Decoder& shared, const StepTerms* terms,
-                                                   int first, Prefetcher prefetcher, int turns,
-                                                   F32 (*__restrict decoded)[kPanels]) {
+                                                   int first, CodePrefetcher& shared_prefetcher,
+                                                   int turns, F32 (*__restrict decoded)[kPanels]) {
   constexpr int kChunkLanes = kChunkCols / Math::kLaneCols;
   const Decoder decoder = shared;  // Which no store can then alias.
+  CodePrefetcher prefetcher = shared_prefetcher;
   const unsigned chunks = slab.chunks;
   const int step_shift = __builtin_ctz(weights.step_cols / kChunkCols);
   for (unsigned chunk = 0; chunk < chunks; ++chunk, decoded += kChunkLanes) {
-    prefetcher.advance<kPanels>(&slab.codes[first], turns);
+    prefetcher.advance(kPanels * turns);
     const StepTerms& step = terms[chunk >> step_shift];
     for (int p = first; p < first + kPanels; ++p) {
-      const Chunk codes = {slab.codes[p], chunk};
+      const Chunk codes = {slab.codes, p, chunk};
       const typename Decoder::Zero zero(zero_of(weights, step, p));
       const F32 scale = step.scale[p] * Math::kGain;
       const F32 bias = weights.has_biases ? step.bias[p] * Math::kGain : F32{};
@@ -50,16 +51,16 @@ template <class Math, int kPanels, class Decoder>
       });
     }
   }
+  shared_prefetcher = prefetcher;
 }
 
 /// Also takes `turns` of the prefetcher's turns.
 template <class Math, int kPanels>
 void decode_panels(const Weights& weights, const Slab& slab, const StepTerms* terms, int first,
-                   Prefetcher& prefetcher, int turns, F32 (*decoded)[kPanels]) {
+                   CodePrefetcher& prefetcher, int turns, F32 (*decoded)[kPanels]) {
   with_float_decoder(weights, [&](const auto& decoder) {
     decode_floats<Math>(weights, slab, decoder, terms, first, prefetcher, turns, decoded);
   });
-  prefetcher.skip(turns * slab.chunks);
 }
 
 template <class Math, class Row>
@@ -72,13 +73,13 @@ struct DecodedKernel {
     if constexpr (kPanels == kStripPanels) first = 0;
     constexpr int kChunkLanes = kChunkCols / Math::kLaneCols;
     constexpr int kUnrolled = 4;
-    Prefetcher prefetcher = tile.prefetcher;
+    CodePrefetcher prefetcher = *tile.prefetcher;
     const Row* rows = tile.rows;
     const F32* w = &decoded[0][first];
     F32 sums[kRows][kPanels];
     unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] = F32{}; });
     for (std::ptrdiff_t at = 0, end = slab.chunks * kChunkLanes; at < end; at += kUnrolled) {
-      if (at % kChunkLanes == 0) prefetcher.advance<kPanels>(&slab.codes[first]);
+      if (at % kChunkLanes == 0) prefetcher.advance(kPanels);
       unroll<kUnrolled, kRows>([&](int i, int r) {
         const F32 x = splat((rows[r].lanes + at)[i]);
         unroll<kPanels>(
@@ -87,6 +88,7 @@ struct DecodedKernel {
       w += kUnrolled * kStripPanels;
     }
     unroll<kRows, kPanels>([&](int r, int p) { tile.sums[r][first + p] += sums[r][p]; });
+    *tile.prefetcher = prefetcher;
   }
 };
 
@@ -95,10 +97,10 @@ void multiply_decoded(const Weights& weights, const Slab& slab, Rows rows) {
   StepTerms terms[Row::kCols / kChunkCols];
   read_float_terms(weights, slab, terms);
   alignas(kCacheLine) F32 decoded[Row::kCols / Math::kLaneCols][kStripPanels];
-  Prefetcher prefetcher(weights, slab, 1 + ceil_div(rows.count, kManyRows));
+  CodePrefetcher prefetcher = prefetch_in_turns(slab, 1 + ceil_div(rows.count, kManyRows));
   decode_panels<Math>(weights, slab, terms, 0, prefetcher, 1, decoded);
-  for_each_tile<Row, kManyRows, kAccumulators>(slab, rows, prefetcher,
-                                               DecodedKernel<Math, Row>{slab, decoded});
+  for_each_tile<Row, TileLimits{kManyRows, kAccumulators}>(rows, prefetcher,
+                                                           DecodedKernel<Math, Row>{slab, decoded});
 }
 
 template <class Row, DType kType>

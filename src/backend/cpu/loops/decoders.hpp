@@ -14,6 +14,7 @@ namespace nybble::cpu::NYBBLE_PATH {
 /// Sixteen columns of a panel.
 struct Chunk {
   const std::byte* slab;
+  int panel;
   std::size_t index;
 };
 
@@ -22,7 +23,7 @@ constexpr std::uint32_t each_byte(std::uint32_t byte) { return 0x01010101U * byt
 template <int kBits>
 U32 chunk_word(Chunk chunk, int word) {
   const std::size_t first = (chunk.index * (kBits / 2)) + (kBits % 2 * (chunk.index / 2));
-  return read<U32>(chunk.slab + ((first + word) * kVectorBytes));
+  return read<U32>(chunk.slab + ((((first + word) * kStripPanels) + chunk.panel) * kVectorBytes));
 }
 
 /// The word of the low plane that holds a quad, and the bit at which it starts in each byte.
@@ -45,7 +46,7 @@ U32 quad_codes(Chunk chunk, int quad) {
     return moved & each_byte((1U << kBits) - (1U << kLow));
   };
   if constexpr (kBits == 6) return masked | high_plane(chunk_word<kBits>(chunk, 2), 2 * quad);
-  const U32 shared = chunk_word<kBits>({chunk.slab, chunk.index / 2 * 2}, kBits - 1);
+  const U32 shared = chunk_word<kBits>({chunk.slab, chunk.panel, chunk.index / 2 * 2}, kBits - 1);
   return masked | high_plane(shared >> (chunk.index % 2 == 0 ? 0 : kChunkQuads), quad);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cpu/loops/numbers.hpp"
+#include "backend/cpu/loops/prefetch.hpp"
 
 namespace nybble::cpu::NYBBLE_PATH {
 
@@ -72,48 +73,86 @@ inline F32 alternate(F32 first, F32 second, unsigned parity) {
                                              : permute(as<U32>(second), index));
 }
 
-/// alpha * P + beta * C + bias, for the vector that starts at column `col`.
-inline F32 linear_output(const Epilogue& epilogue, const Weights& weights, F32 product,
-                         std::int64_t row, std::int64_t col) {
-  const MatrixSpec& spec = weights.layout.spec;
-  if (col >= spec.rows) return F32{};
-  if (spec.row_factor != RowFactor::none) {
-    const F32 factor = read<F32>(weights.data + weights.layout.row_factors + (4 * col));
-    product = spec.row_factor == RowFactor::divides ? product / factor : product * factor;
+/// alpha * P + beta * C + bias for one strip, with what its rows share read once.
+class LinearOutput {
+ public:
+  LinearOutput(const Epilogue& epilogue, const Weights& weights, std::int64_t first)
+      : c_(epilogue.c),
+        first_(first),
+        alpha_(epilogue.alpha * (epilogue.device_alpha != nullptr ? *epilogue.device_alpha : 1)),
+        beta_(epilogue.beta),
+        row_factor_(weights.layout.spec.row_factor) {
+    const VectorView bias = epilogue.bias;
+    const std::byte* factors = weights.data + weights.layout.row_factors;
+    unroll<kStripPanels>([&](int p) {
+      const std::int64_t col = first + (p * kLanes);
+      factors_[p] = row_factor_ != RowFactor::none ? read<F32>(factors + (4 * col)) : splat(1.0F);
+      // Adding -0 changes no number.
+      biases_[p] = bias.size != 0 ? read_floats({bias.data, bias.dtype, 1, bias.size}, 0, col)
+                                  : splat(-0.0F);
+    });
   }
-  const float* device_alpha = epilogue.device_alpha;
-  F32 sum = product * (device_alpha != nullptr ? epilogue.alpha * *device_alpha : epilogue.alpha);
-  if (epilogue.beta != 0)
-    sum = mul_add(read_floats(epilogue.c, row, col), splat(epilogue.beta), sum);
-  const VectorView bias = epilogue.bias;
-  return bias.size != 0 ? sum + read_floats({bias.data, bias.dtype, 1, bias.size}, 0, col) : sum;
-}
+
+  void operator()(const float* products, std::int64_t row, F32 (&to)[kStripPanels]) const {
+    unroll<kStripPanels>([&](int p) { to[p] = read<F32>(products + (p * kLanes)); });
+    if (row_factor_ == RowFactor::divides) {
+      unroll<kStripPanels>([&](int p) { to[p] = to[p] / factors_[p] * alpha_; });
+    } else {
+      unroll<kStripPanels>([&](int p) { to[p] = to[p] * factors_[p] * alpha_; });
+    }
+    if (beta_ != 0) {
+      unroll<kStripPanels>([&](int p) {
+        to[p] = mul_add(read_floats(c_, row, first_ + (p * kLanes)), splat(beta_), to[p]);
+      });
+    }
+    unroll<kStripPanels>([&](int p) { to[p] += biases_[p]; });
+  }
+
+ private:
+  F32 factors_[kStripPanels];
+  F32 biases_[kStripPanels];
+  MatrixView c_;
+  std::int64_t first_;
+  float alpha_;
+  float beta_;
+  RowFactor row_factor_;
+};
 
 [[gnu::flatten]] inline void finish(const Problem& problem, const Weights& weights,
-                                    const float* sums, std::int64_t row, std::int64_t strip) {
+                                    const float* sums, std::int64_t first_row, int rows,
+                                    std::int64_t strip) {
   const Epilogue& epilogue = problem.epilogue;
-  const std::int64_t first = strip * kStripPanels * kLanes;
-  // Rows of D are far apart, which defeats the hardware's prefetcher.
-  constexpr int kRowsAhead = 4;
   const MutableMatrixView d = problem.d;
-  if (row + kRowsAhead < d.rows) {
-    const std::int64_t at = ((row + kRowsAhead) * d.stride) + (epilogue.gated ? first / 2 : first);
-    for (int i = 0; i < kStripPanels * kLanes * size_of(d.dtype); i += kCacheLine) {
-      prefetch(static_cast<const std::byte*>(d.data), (at * size_of(d.dtype)) + i);
-    }
-  }
-  F32 linear[kStripPanels];
-  for (int p = 0; p < kStripPanels; ++p) {
-    linear[p] =
-        linear_output(epilogue, weights, read<F32>(sums + (p * kLanes)), row, first + (p * kLanes));
-  }
+  const std::int64_t first = strip * kStripRows;
+  const LinearOutput linear_output(epilogue, weights, first);
   const int width = epilogue.gated ? 2 : 1;
-  for (int p = 0; p < kStripPanels; p += width) {
-    const F32 output = epilogue.gated ? apply_gate(epilogue, alternate(linear[p], linear[p + 1], 0),
-                                                   alternate(linear[p], linear[p + 1], 1))
-                                      : activate(epilogue.activation, linear[p]);
-    const std::int64_t col = first + (p * kLanes);
-    write_floats(problem.d, row, epilogue.gated ? col / 2 : col, output);
+  const std::int64_t size = size_of(d.dtype);
+  const bool plain =
+      !epilogue.gated && epilogue.activation == Activation::none && first + kStripRows <= d.cols;
+  for (auto row = first_row; row < first_row + rows; ++row, sums += kStripRows) {
+    std::byte* to =
+        static_cast<std::byte*>(d.data) + (((row * d.stride) + (first >> (width - 1))) * size);
+    // Rows of D are far apart, which defeats the hardware's prefetcher.
+    constexpr int kRowsAhead = 8;
+    for (int i = 0; row + kRowsAhead < d.rows && i < kStripRows * size; i += kCacheLine)
+      prefetch<kWeightCache>(reinterpret_cast<std::uintptr_t>(to) + (kRowsAhead * d.stride * size) +
+                             i);
+
+    F32 linear[kStripPanels];
+    linear_output(sums, row, linear);
+    if (plain) {
+      unroll<kStripPanels>(
+          [&](int p) { write_floats(to + (p * kLanes * size), d.dtype, linear[p]); });
+      continue;
+    }
+    for (int p = 0; p < kStripPanels; p += width) {
+      const F32 output = epilogue.gated
+                             ? apply_gate(epilogue, alternate(linear[p], linear[p + 1], 0),
+                                          alternate(linear[p], linear[p + 1], 1))
+                             : activate(epilogue.activation, linear[p]);
+      const std::int64_t col = first + (p * kLanes);
+      write_floats(d, row, epilogue.gated ? col / 2 : col, output);
+    }
   }
 }
 

@@ -43,6 +43,7 @@ struct FusedFloatKernel {
   [[gnu::flatten, gnu::noinline]] void run(const Tile<SummedRow> tile, int first) const {
     if constexpr (kPanels == kStripPanels) first = 0;
     const FusedFloatKernel kernel = *this;
+    TileSums<kRows, kPanels, kHoldsSums> totals(tile.sums, first);
     const auto step_body = [&](std::size_t step, const auto& for_each_run) {
       const StepTerms& step_terms = kernel.terms[step];
       Zero zeros[kPanels];
@@ -51,20 +52,22 @@ struct FusedFloatKernel {
       unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] = F32{}; });
       for_each_run([&](Run run) {
         // With 16 registers the zeros are best read from memory, or GCC spills the sums instead.
-        kernel.multiply(tile.rows, run, kLanes == 8 && kRows > 1 ? opaque(zeros) : zeros, sums);
+        kernel.multiply(tile.rows, first, run, kLanes == 8 && kRows > 1 ? opaque(zeros) : zeros,
+                        sums);
       });
       if constexpr (Decoder::kUnit != 1) {
         unroll<kRows, kPanels>([&](int r, int p) { sums[r][p] *= Decoder::kUnit; });
       }
-      add_step(tile, first, step_terms, step, weights.has_biases, sums);
+      totals.add(tile.rows, step_terms, step, weights.has_biases, sums);
     };
-    for_each_step<kPanels>(weights, slab, tile, first, step_body);
+    for_each_step<kPanels>(weights, slab, tile, step_body);
+    totals.store();
   }
 
   template <int kRows, int kPanels>
-  void multiply(const SummedRow* rows, Run run, const Zero* zeros,
+  void multiply(const SummedRow* rows, int first, Run run, const Zero* zeros,
                 F32 (&sums)[kRows][kPanels]) const {
-    const auto codes = [&](int p) { return Chunk{run.codes[p], run.chunk}; };
+    const auto codes = [&](int p) { return Chunk{run.codes, first + p, run.chunk}; };
     const auto x = [&](int r, int k) {
       return splat((rows[r].values + (run.chunk * kChunkCols))[k]);
     };
@@ -88,15 +91,16 @@ struct FusedFloatKernel {
   }
 };
 
+/// Decoding needs the other registers.
+inline constexpr TileLimits kFusedFloats = {kFewRows, kAccumulators / 3};
+
 inline void multiply_fused(const Weights& weights, const Slab& slab, Rows rows) {
-  // Decoding needs the other registers.
-  constexpr int kFusedAccumulators = kAccumulators / 3;
   StepTerms terms[SummedRow::kCols / kChunkCols];
   read_float_terms(weights, slab, terms);
-  const Prefetcher prefetcher(weights, slab, ceil_div(rows.count, kFewRows));
+  const CodePrefetcher prefetcher = prefetch_in_turns(slab, ceil_div(rows.count, kFewRows));
   with_float_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
-    for_each_tile<SummedRow, kFewRows, kFusedAccumulators>(
-        slab, rows, prefetcher, FusedFloatKernel<Decoder>{weights, slab, terms, decoder});
+    for_each_tile<SummedRow, kFusedFloats>(
+        rows, prefetcher, FusedFloatKernel<Decoder>{weights, slab, terms, decoder});
   });
 }
 

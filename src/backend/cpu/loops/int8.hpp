@@ -10,15 +10,11 @@ namespace nybble::cpu::NYBBLE_PATH {
 /// Stands in for the decoder once a slab has been decoded.
 struct DecodedQuads {
   const DecodedQuad* quads;
-};
 
-template <class Decoder>
-U32 quad_from(const Decoder& decoder, Chunk chunk, int quad, int /*panel*/) {
-  return decoder.quad(chunk, quad);
-}
-inline U32 quad_from(DecodedQuads decoded, Chunk chunk, int quad, int panel) {
-  return decoded.quads[(chunk.index * kChunkQuads) + quad][panel];
-}
+  [[nodiscard]] U32 quad(Chunk chunk, int quad) const {
+    return quads[(chunk.index * kChunkQuads) + quad][chunk.panel];
+  }
+};
 
 template <class Source, class AnyDot>
 struct Int8Kernel {
@@ -33,6 +29,7 @@ struct Int8Kernel {
     // Where totals and runs' sums do not both fit in registers, the totals wait in memory.
     constexpr bool kParks = AnyDot::kWidens && 2 * kRows * kPanels >= kAccumulators;
     const Int8Kernel kernel = *this;
+    TileSums<kRows, kPanels, kHoldsSums> sums(tile.sums, first);
     const auto step_body = [&](std::size_t step, const auto& for_each_run) {
       const auto start = [&](int r) { return splat(tile.rows[r].steps[step].start); };
       AnyDot dots[kRows][kPanels];
@@ -57,9 +54,10 @@ struct Int8Kernel {
         for_each_run([&](Run run) { kernel.multiply(tile.rows, first, run, dots); });
         unroll<kRows, kPanels>([&](int r, int p) { totals[r][p] = dots[r][p].total(); });
       }
-      add_dots(kernel.weights, tile, first, kernel.terms[step], step, totals);
+      add_dots(kernel.weights, tile, first, kernel.terms[step], step, totals, sums);
     };
-    for_each_step<kPanels, AnyDot::kChunks>(weights, slab, tile, first, step_body);
+    for_each_step<kPanels, AnyDot::kChunks>(weights, slab, tile, step_body);
+    sums.store();
   }
 
   template <int kRows, int kPanels, class Row>
@@ -67,8 +65,8 @@ struct Int8Kernel {
     unroll<AnyDot::kChunks * kChunkQuads>([&](int quad) {
       U32 w[kPanels];
       unroll<kPanels>([&](int p) {
-        const Chunk chunk = {run.codes[p], run.chunk + (quad / kChunkQuads)};
-        w[p] = quad_from(source, chunk, quad % kChunkQuads, first + p);
+        const Chunk chunk = {run.codes, first + p, run.chunk + (quad / kChunkQuads)};
+        w[p] = source.quad(chunk, quad % kChunkQuads);
       });
       unroll<kRows, kPanels>([&](int r, int p) {
         const std::int32_t* x = rows[r].quads + (run.chunk * kChunkQuads);
@@ -80,15 +78,13 @@ struct Int8Kernel {
 
 template <class Row>
 void multiply_fused_int8(const Weights& weights, const Slab& slab, Rows rows) {
-  // Decoding needs the other registers.
-  constexpr int kFusedAccumulators = kDotAccumulators * 2 / 3;
   StepTerms terms[Row::kCols / kChunkCols];
   read_terms(weights, slab, terms);
-  const Prefetcher prefetcher(weights, slab, ceil_div(rows.count, kFewRows));
+  const CodePrefetcher prefetcher = prefetch_in_turns(slab, ceil_div(rows.count, kFusedDots.rows));
   with_byte_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
     // Longer runs would prefetch in bursts, which costs more than they save.
     const Int8Kernel<Decoder, Dot<Decoder::kBits, 1>> kernel = {weights, slab, terms, decoder};
-    for_each_tile<Row, kFewRows, kFusedAccumulators>(slab, rows, prefetcher, kernel);
+    for_each_tile<Row, kFusedDots>(rows, prefetcher, kernel);
   });
 }
 
@@ -98,12 +94,12 @@ void multiply_decoded_int8(const Weights& weights, const Slab& slab, Rows rows) 
   read_terms(weights, slab, terms);
   alignas(kCacheLine) DecodedQuad decoded[Row::kCols / kQuadCols];
   with_byte_decoder(weights, [&]<class Decoder>(const Decoder& decoder) {
-    Prefetcher prefetcher(weights, slab, 1 + ceil_div(rows.count, kDotRows));
+    CodePrefetcher prefetcher =
+        prefetch_in_turns(slab, 1 + ceil_div(rows.count, kDecodedDots.rows));
     decode_quads(slab, decoder, 0, prefetcher, decoded);
-    prefetcher.skip(slab.chunks);
     const auto run = [&]<class AnyDot>() {
       const Int8Kernel<DecodedQuads, AnyDot> kernel = {weights, slab, terms, {decoded}};
-      for_each_tile<Row, kDotRows, kDotAccumulators>(slab, rows, prefetcher, kernel);
+      for_each_tile<Row, kDecodedDots>(rows, prefetcher, kernel);
     };
     if (weights.step_cols == kChunkCols) return run.template operator()<Dot<Decoder::kBits, 1>>();
     run.template operator()<Dot<Decoder::kBits, 2>>();

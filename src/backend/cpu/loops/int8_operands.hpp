@@ -95,9 +95,9 @@ template <class Row, int kShift>
 }
 
 /// Scales a step's dot products, which began at their rows' `start`, and adds them to the sums.
-template <class Row, int kRows, int kPanels>
+template <class Row, int kRows, int kPanels, class Sums>
 void add_dots(const Weights& weights, const Tile<Row>& tile, int first, const StepTerms& terms,
-              std::size_t step, const I32 (&dots)[kRows][kPanels]) {
+              std::size_t step, const I32 (&dots)[kRows][kPanels], Sums& sums) {
   F32 products[kRows][kPanels];
   unroll<kRows, kPanels>([&](int r, int p) { products[r][p] = as<F32>(dots[r][p]); });
   if (weights.has_zeros) {
@@ -111,7 +111,7 @@ void add_dots(const Weights& weights, const Tile<Row>& tile, int first, const St
     const QuantizedStep& x = tile.rows[r].steps[step];
     products[r][p] = mul_add(products[r][p], splat(x.scale), splat(x.negated_pivot));
   });
-  add_step(tile, first, terms, step, weights.has_biases, products);
+  sums.add(tile.rows, terms, step, weights.has_biases, products);
 }
 
 /// One quad of each panel.
@@ -120,17 +120,19 @@ using DecodedQuad = U32[kStripPanels];
 /// Decodes `kPanels` of the strip from `first` on, into [quad][panel].
 template <class Decoder, int kPanels>
 [[gnu::flatten]] void decode_quads(const Slab& slab, Decoder decoder, int first,
-                                   Prefetcher prefetcher, U32 (*decoded)[kPanels]) {
-  const std::byte* codes[kPanels];
-  unroll<kPanels>([&](int p) { codes[p] = slab.codes[first + p]; });
+                                   CodePrefetcher& shared, U32 (*decoded)[kPanels]) {
+  const std::byte* codes = slab.codes;
+  CodePrefetcher prefetcher = shared;
   for (unsigned chunk = 0, chunks = slab.chunks; chunk < chunks; ++chunk, decoded += kChunkQuads) {
-    prefetcher.advance<kPanels>(codes);
+    prefetcher.advance(kPanels);
     unroll<kPanels>([&](int p) {
       U32 quads[kChunkQuads];
-      unroll<kChunkQuads>([&](int quad) { quads[quad] = decoder.quad({codes[p], chunk}, quad); });
+      unroll<kChunkQuads>(
+          [&](int quad) { quads[quad] = decoder.quad({codes, first + p, chunk}, quad); });
       unroll<kChunkQuads>([&](int quad) { decoded[quad][p] = quads[quad]; });
     });
   }
+  shared = prefetcher;
 }
 
 }  // namespace nybble::cpu::NYBBLE_PATH

@@ -1,58 +1,54 @@
 #pragma once
 
-// One core keeps memory busy only if it asks early and steadily. So the next slab is prefetched
-// at an even pace over all the work on this one.
+// One core keeps memory busy only if it asks early and steadily. So what the next slab reads is
+// prefetched at an even pace over all the work on this one.
 
 namespace nybble::cpu::NYBBLE_PATH {
 
-/// For the next slab's codes, while this one is gone through `turns` times: once by each tile of
-/// rows, and by decoding.
+/// Prefetches a range in equal shares, cut into `kStreams` parts that are read side by side.
+/// A kernel works on a copy, which stays in registers, and hands it back.
+template <int kStreams, Cache kInto>
 class Prefetcher {
  public:
-  Prefetcher(const Weights& weights, const Slab& slab, unsigned turns)
-      : next_(slab.codes_ahead),
-        due_(next_),
-        pace_(ceil_div(slab.chunks_ahead * kChunkCols * kLanes * weights.format().bits / 8,
-                       turns * slab.chunks)) {}
+  Prefetcher(std::span<const std::byte> range, unsigned shares)
+      : next_(reinterpret_cast<std::uintptr_t>(range.data())) {
+    const auto bursts = static_cast<unsigned>(ceil_div(range.size(), kBurstLines * kCacheLine));
+    stream_bytes_ = bursts * kStride;
+    pace_ = ceil_div(bursts * kBurst, shares);
+  }
 
-  /// Does the share of `chunks` chunks of one turn, for these panels.
-  template <int kPanels>
-  void advance(const std::byte* const* codes, std::ptrdiff_t chunks = 1) {
+  void advance(int shares = 1) {
     // Opaque, or the compiler works out the counters' last values a second time.
-    for (due_ = opaque(due_ + (pace_ * chunks)); next_ < due_; next_ = opaque(next_ + kCacheLine)) {
-      unroll<kPanels>([&](int p) { prefetch(codes[p], next_); });
+    for (due_ += pace_ * shares; due_ > 0; due_ = opaque(due_ - kBurst), next_ += kStride) {
+      unroll<kStreams, kBurstLines / kStreams>([&](std::size_t stream, std::size_t line) {
+        prefetch<kInto>(next_ + (stream * stream_bytes_) + (line * kCacheLine));
+      });
     }
   }
 
-  /// Catches up with a copy that advanced by `chunks`.
-  void skip(std::ptrdiff_t chunks) {
-    due_ += pace_ * chunks;
-    next_ += (due_ - next_ + kCacheLine - 1) & -kCacheLine;
-  }
-
  private:
-  std::ptrdiff_t next_;
-  std::ptrdiff_t due_;
-  std::ptrdiff_t pace_;
+  static constexpr int kBurstLines = 4;
+  static constexpr unsigned kStride = kBurstLines / kStreams * kCacheLine;
+  static constexpr int kBurst = 1 << 16;  ///< In the units of `pace_` and `due_`.
+
+  std::uintptr_t next_;
+  std::size_t stream_bytes_;
+  int pace_;
+  int due_ = 0;
 };
 
-/// For a range of memory, in a number of equal parts.
-class RangePrefetcher {
- public:
-  RangePrefetcher(std::span<const std::byte> range, unsigned parts)
-      : start_(range.data()), size_(range.size()), pace_(ceil_div(size_, parts)) {}
+/// AMD's cores read one stream quickest, from a few KiB ahead into L1. Intel's have few buffers for
+/// filling L1, and need several streams into L2.
+inline constexpr int kCodeStreams = NYBBLE_STREAMS;
+inline constexpr Cache kWeightCache = kCodeStreams == 1 ? Cache::l1 : Cache::l2;
 
-  void advance() {
-    for (due_ = std::min(due_ + pace_, size_); next_ < due_; next_ += kCacheLine)
-      prefetch(start_, next_);
-  }
+using RowPrefetcher = Prefetcher<1, Cache::l2>;
+using CodePrefetcher = Prefetcher<kCodeStreams, kWeightCache>;
 
- private:
-  const std::byte* start_;
-  unsigned size_;
-  unsigned pace_;
-  unsigned next_ = 0;
-  unsigned due_ = 0;
-};
+/// For the next slab's codes, while this one is gone through `turns` times: once by each tile of
+/// rows, and by decoding. A share is one chunk of one panel.
+inline CodePrefetcher prefetch_in_turns(const Slab& slab, unsigned turns) {
+  return {slab.codes_ahead, turns * slab.chunks * kStripPanels};
+}
 
 }  // namespace nybble::cpu::NYBBLE_PATH

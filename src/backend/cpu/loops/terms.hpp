@@ -5,6 +5,7 @@
 
 #include "backend/cpu/loops/decoders.hpp"
 #include "backend/cpu/loops/numbers.hpp"
+#include "backend/cpu/loops/prefetch.hpp"
 
 namespace nybble::cpu::NYBBLE_PATH {
 
@@ -19,13 +20,24 @@ inline F32 zero_of(const Weights& weights, const StepTerms& step, int panel) {
   return weights.has_zeros ? step.zero[panel] : splat(static_cast<float>(weights.zero));
 }
 
-/// What one panel stores for one group.
+/// What a strip stores for one group, as one of its panels sees it.
 struct Record {
-  const std::byte* scales;
-  const std::byte* offsets;
+  const std::byte* scale_array;
+  const std::byte* offset_array;
   const std::byte* header;
-  std::int64_t panel;
+  int first_lane;
+  std::int64_t first_row;
   std::int64_t group;
+
+  [[nodiscard]] const std::byte* scales(int bits) const { return own(scale_array, bits); }
+  [[nodiscard]] const std::byte* offsets(int bits) const { return own(offset_array, bits); }
+  [[nodiscard]] F32 block_scales() const { return read_f16(own(header, 16)); }
+  [[nodiscard]] F32 block_minima() const { return read_f16(own(header + (2 * kStripRows), 16)); }
+
+ private:
+  [[nodiscard]] const std::byte* own(const std::byte* array, int bits) const {
+    return array + (first_lane / 2 * bits / 4);
+  }
 };
 
 /// Calls `body(record, terms, panel of the strip)` for each step and panel.
@@ -35,16 +47,16 @@ template <class Body>
   const RecordShape shape = weights.layout.record;
   const std::int64_t group_cols = weights.layout.group_cols;
   const int step_cols = weights.step_cols;
-  const auto starts = slab.records;
+  const std::byte* records = slab.records;
+  const std::int64_t first_row = slab.strip * kStripRows;
   std::int64_t group = slab.first_group;
   std::int64_t cols_left = slab.first_group_cols;
   for (const StepTerms* end = terms + slab.steps; terms != end; ++terms) {
-    const std::int64_t record = shape.record_at(group);
-    const std::int64_t header = shape.header_at(group);
+    const std::byte* scales = records + shape.record_at(group);
+    const std::byte* header = records + shape.header_at(group);
     unroll<kStripPanels>([&](int p) {
-      const std::byte* scales = starts[p] + record;
-      body({scales, scales + shape.scale_bytes, starts[p] + header, slab.panels[p], group}, *terms,
-           p);
+      const int lane = p * kLanes;
+      body({scales, scales + shape.scale_bytes, header, lane, first_row + lane, group}, *terms, p);
     });
     cols_left -= step_cols;
     if (cols_left <= 0) {
@@ -67,14 +79,14 @@ inline F32 e4m3_scale(const std::byte* bytes) {
 
 inline F32 nested_scale(const Weights& weights, std::int64_t groups, const Record& record) {
   const PackedLayout& layout = weights.layout;
-  const std::int64_t first = (record.panel * kLanes * groups) + record.group;
+  const std::int64_t first = (record.first_row * groups) + record.group;
   const U32 runs = ((lane_numbers() * static_cast<std::uint32_t>(groups)) +
                     static_cast<std::uint32_t>(first % kNestedRun)) /
                    kNestedRun;
   const F32 factors =
       gather(weights.data + layout.nested_scales + (4 * (first / kNestedRun)), runs);
   // Not fused: the format rounds after each step.
-  return (gather(weights.data + layout.nested_table, read_u8(record.scales)) * factors) +
+  return (gather(weights.data + layout.nested_table, read_u8(record.scales(8))) * factors) +
          load<float>(weights.data + layout.nested_offset);
 }
 
@@ -85,18 +97,22 @@ inline void read_scales(const Weights& weights, const Slab& slab, StepTerms* ter
     });
   };
   switch (weights.format().scale) {
-    case Scale::f32: set([&](const Record& r) { return read_floats(r.scales, DType::f32); }); break;
-    case Scale::f16: set([&](const Record& r) { return read_floats(r.scales, DType::f16); }); break;
-    case Scale::bf16:
-      set([&](const Record& r) { return read_floats(r.scales, DType::bf16); });
+    case Scale::f32:
+      set([&](const Record& r) { return read_floats(r.scales(32), DType::f32); });
       break;
-    case Scale::e4m3: set([&](const Record& r) { return e4m3_scale(r.scales); }); break;
-    case Scale::e8m0: set([&](const Record& r) { return e8m0_scale(read_u8(r.scales)); }); break;
+    case Scale::f16:
+      set([&](const Record& r) { return read_floats(r.scales(16), DType::f16); });
+      break;
+    case Scale::bf16:
+      set([&](const Record& r) { return read_floats(r.scales(16), DType::bf16); });
+      break;
+    case Scale::e4m3: set([&](const Record& r) { return e4m3_scale(r.scales(8)); }); break;
+    case Scale::e8m0: set([&](const Record& r) { return e8m0_scale(read_u8(r.scales(8))); }); break;
     case Scale::block_int8:
-      set([&](const Record& r) { return read_f16(r.header) * to_float(read_i8(r.scales)); });
+      set([&](const Record& r) { return r.block_scales() * to_float(read_i8(r.scales(8))); });
       break;
     case Scale::block_uint4:
-      set([&](const Record& r) { return read_f16(r.header) * to_float(read_u8(r.scales) & 15); });
+      set([&](const Record& r) { return r.block_scales() * to_float(read_u8(r.scales(8)) & 15); });
       break;
     case Scale::nested:
       set([&weights, groups = weights.layout.spec.groups()](const Record& r) {
@@ -128,25 +144,25 @@ inline void read_offsets(const Weights& weights, const Slab& slab, StepTerms* te
     case Offset::none: break;
     case Offset::zero_point:
       each([packed = format.bits <= 4](const Record& r, StepTerms& step, int p) {
-        step.zero[p] = to_float(packed ? read_nibbles(r.offsets) : read_u8(r.offsets));
+        step.zero[p] = to_float(packed ? read_nibbles(r.offsets(4)) : read_u8(r.offsets(8)));
       });
       break;
     case Offset::float_zero:
       each([dtype](const Record& r, StepTerms& step, int p) {
-        const F32 zero = read_floats(r.offsets, dtype);
+        const F32 zero = read_floats(r.offsets(8 * size_of(dtype)), dtype);
         step.zero[p] = nearest_byte(zero);
         step.bias[p] = (step.zero[p] - zero) * step.scale[p];
       });
       break;
     case Offset::bias:
       each([dtype](const Record& r, StepTerms& step, int p) {
-        step.bias[p] = read_floats(r.offsets, dtype);
+        step.bias[p] = read_floats(r.offsets(8 * size_of(dtype)), dtype);
       });
       break;
     case Offset::block_min:
       each([shared = format.scale == Scale::block_uint4](const Record& r, StepTerms& step, int p) {
-        const U32 count = shared ? read_u8(r.scales) >> 4 : read_u8(r.offsets);
-        step.bias[p] = -read_f16(r.header + (2 * kLanes)) * to_float(count);
+        const U32 count = shared ? read_u8(r.scales(8)) >> 4 : read_u8(r.offsets(8));
+        step.bias[p] = -r.block_minima() * to_float(count);
       });
       break;
   }
@@ -154,12 +170,7 @@ inline void read_offsets(const Weights& weights, const Slab& slab, StepTerms* te
 
 /// Fills one `StepTerms` for each step of the slab.
 inline void read_terms(const Weights& weights, const Slab& slab, StepTerms* terms) {
-  const RecordShape& record = weights.layout.record;
-  const unsigned blocks = (slab.steps_ahead >> record.block_shift) + 1;
-  const unsigned bytes = (slab.steps_ahead * record.bytes) + (blocks * record.header_bytes);
-  for (unsigned at = 0; at < bytes + kCacheLine - 1; at += kCacheLine) {
-    unroll<kStripPanels>([&](int p) { prefetch(slab.records[p], slab.records_ahead + at); });
-  }
+  Prefetcher<1, kWeightCache>(slab.records_ahead, 1).advance();
   read_scales(weights, slab, terms);
   read_offsets(weights, slab, terms);
 }

@@ -7,8 +7,11 @@
 
 namespace nybble::cpu::NYBBLE_PATH {
 
-/// Where weights are decoded in registers, a slab need only be long enough to pay for its set-up.
-inline constexpr int kFusedSlabCols = 640;
+/// Where weights are decoded in registers, a slab's length is how far ahead they are prefetched.
+inline constexpr int kFusedSlabCols = kCodeStreams == 1 ? std::min(640, 4096 / kLanes) : 640;
+
+/// Storing 64 bytes takes as long as four multiplications, and there are registers to spare.
+inline constexpr bool kHoldsSums = kLanes == 16;
 
 /// One row's sums with a strip.
 using StripSums = F32[kStripPanels];
@@ -23,17 +26,16 @@ template <class Row>
 struct Tile {
   const Row* rows;
   StripSums* sums;
-  Prefetcher prefetcher;
+  CodePrefetcher* prefetcher;
 
-  Tile(Rows all, Prefetcher start)
+  Tile(Rows all, CodePrefetcher& codes)
       : rows(reinterpret_cast<const Row*>(all.prepared)),
         sums(reinterpret_cast<StripSums*>(all.sums)),
-        prefetcher(start) {}
+        prefetcher(&codes) {}
 
-  void move_down(const Slab& slab, unsigned count) {
+  void move_down(unsigned count) {
     rows += count;
     sums += count;
-    prefetcher.skip(slab.chunks);
   }
 };
 
@@ -48,26 +50,26 @@ void run_tile(int rows, const Tile<Row>& tile, const Kernel& kernel) {
   }
 }
 
-/// Covers the rows with tiles of nearly equal height, at most `kMostRows`, and calls
+/// Covers the rows with tiles of nearly equal height, within the limits, and calls
 /// `kernel.run<rows, panels>(tile, first panel)` on each.
-template <class Row, int kMostRows, int kBudget, class Kernel>
-void for_each_tile(const Slab& slab, Rows rows, Prefetcher prefetcher, const Kernel& kernel) {
-  const unsigned tiles = ceil_div(rows.count, kMostRows);
+template <class Row, TileLimits kLimits, class Kernel>
+void for_each_tile(Rows rows, CodePrefetcher prefetcher, const Kernel& kernel) {
+  const unsigned tiles = ceil_div(rows.count, kLimits.rows);
   const unsigned height = rows.count / tiles;
   const unsigned taller = rows.count % tiles;
   Tile<Row> tile(rows, prefetcher);
-  RangePrefetcher next_rows(rows.ahead, tiles);
+  RowPrefetcher next_rows(rows.ahead, tiles);
   for (unsigned index = 0; index < tiles; ++index) {
     const unsigned count = index < taller ? height + 1 : height;
     next_rows.advance();
-    run_tile<kMostRows, kBudget>(count, tile, kernel);
-    tile.move_down(slab, count);
+    run_tile<kLimits.rows, kLimits.accumulators>(count, tile, kernel);
+    tile.move_down(count);
   }
 }
 
 /// Some chunks of a step that are multiplied in one go.
 struct Run {
-  const std::byte* const* codes;  ///< Of the tile's panels.
+  const std::byte* codes;  ///< Of the slab.
   std::size_t chunk;
   bool opens_step;
   bool closes_step;
@@ -76,45 +78,71 @@ struct Run {
 /// Calls `body(step, for_each_run)` for each step of the slab. `for_each_run(inner)` calls
 /// `inner(run)` for each `kChunks` chunks of that step, and prefetches.
 template <int kPanels, int kChunks = 1, class Row, class Body>
-void for_each_step(const Weights& weights, const Slab& slab, const Tile<Row>& tile, int first,
+void for_each_step(const Weights& weights, const Slab& slab, const Tile<Row>& tile,
                    const Body& body) {
-  const std::byte* codes[kPanels];
-  unroll<kPanels>([&](int p) { codes[p] = slab.codes[first + p]; });
-  Prefetcher prefetcher = tile.prefetcher;
+  const std::byte* codes = slab.codes;
+  CodePrefetcher prefetcher = *tile.prefetcher;
   const std::size_t chunks = slab.chunks;
-  const std::size_t step_chunks = static_cast<unsigned>(weights.step_cols) / kChunkCols;
+  const std::size_t step_mask = (static_cast<unsigned>(weights.step_cols) / kChunkCols) - 1;
   std::size_t step = 0;
   std::size_t chunk = 0;
-  while (chunk != chunks) {
+  do {
     body(step++, [&](const auto& inner) {
-      const std::size_t begin = chunk;
-      const std::size_t end = std::min(chunk + step_chunks, chunks);
+      bool closes_step = false;
       do {
-        prefetcher.advance<kPanels>(codes, kChunks);
-        inner(Run{codes, chunk, chunk == begin, chunk + kChunks == end});
-        chunk += kChunks;
-      } while (chunk != end);
+        const std::size_t end = chunk + kChunks;
+        closes_step = (end & step_mask) == 0 || end == chunks;
+        prefetcher.advance(kPanels * kChunks);
+        inner(Run{codes, chunk, (chunk & step_mask) == 0, closes_step});
+        chunk = end;
+      } while (!closes_step);
     });
-  }
+  } while (chunk != chunks);
+  *tile.prefetcher = prefetcher;
 }
 
-/// Adds one step to a tile's sums: its products times their scales, and its biases times the sum
-/// of each row's activations.
-template <class Row, int kRows, int kPanels>
-void add_step(const Tile<Row>& tile, int first, const StepTerms& terms, std::size_t step,
-              bool has_biases, F32 (&products)[kRows][kPanels]) {
-  // Or the compiler tries to keep the sums in registers too, and copies them to the stack.
-  StripSums* sums = opaque(tile.sums);
-  unroll<kRows, kPanels>([&](int r, int p) {
-    products[r][p] = mul_add(products[r][p], terms.scale[first + p], sums[r][first + p]);
-  });
-  if (has_biases) {
-    unroll<kRows, kPanels>([&](int r, int p) {
-      const F32 sum = splat(tile.rows[r].steps[step].sum);
-      products[r][p] = mul_add(terms.bias[first + p], sum, products[r][p]);
-    });
+/// A tile's sums. If `kHeld` they stay in registers until `store`; if not, each step writes them.
+template <int kRows, int kPanels, bool kHeld>
+class TileSums {
+ public:
+  TileSums(StripSums* memory, int first) : memory_(memory), first_(first) {
+    if constexpr (kHeld)
+      unroll<kRows, kPanels>([&](int r, int p) { held_[r][p] = memory[r][first + p]; });
   }
-  unroll<kRows, kPanels>([&](int r, int p) { sums[r][first + p] = products[r][p]; });
-}
+
+  /// Adds a step's products times their scales, and its biases times the sum of each row's
+  /// activations.
+  template <class Row>
+  void add(const Row* rows, const StepTerms& terms, std::size_t step, bool has_biases,
+           F32 (&products)[kRows][kPanels]) {
+    // Or the compiler tries to keep the sums in registers too, and copies them to the stack.
+    StripSums* memory = kHeld ? memory_ : opaque(memory_);
+    F32(&sums)[kRows][kPanels] = kHeld ? held_ : products;
+    unroll<kRows, kPanels>([&](int r, int p) {
+      const F32 scale = terms.scale[first_ + p];
+      sums[r][p] = kHeld ? accumulate(products[r][p], scale, held_[r][p])
+                         : mul_add(products[r][p], scale, memory[r][first_ + p]);
+    });
+    if (has_biases) {
+      unroll<kRows, kPanels>([&](int r, int p) {
+        const F32 bias = terms.bias[first_ + p];
+        const F32 sum = splat(rows[r].steps[step].sum);
+        sums[r][p] = kHeld ? accumulate(bias, sum, sums[r][p]) : mul_add(bias, sum, sums[r][p]);
+      });
+    }
+    if constexpr (!kHeld)
+      unroll<kRows, kPanels>([&](int r, int p) { memory[r][first_ + p] = sums[r][p]; });
+  }
+
+  void store() const {
+    if constexpr (kHeld)
+      unroll<kRows, kPanels>([&](int r, int p) { memory_[r][first_ + p] = held_[r][p]; });
+  }
+
+ private:
+  StripSums* memory_;
+  int first_;
+  F32 held_[kRows][kPanels];
+};
 
 }  // namespace nybble::cpu::NYBBLE_PATH

@@ -1,6 +1,7 @@
 #include "backend/cpu/vector/target.hpp"
 
 #define NYBBLE_PATH avx2
+#define NYBBLE_STREAMS 1
 NYBBLE_TARGET_BEGIN("avx2,fma,f16c")
 
 #include "backend/cpu/vector/avx2.hpp"

@@ -1,6 +1,7 @@
 #include "backend/cpu/vector/target.hpp"
 
 #define NYBBLE_PATH avxvnni
+#define NYBBLE_STREAMS 4
 NYBBLE_TARGET_BEGIN("avx2,fma,f16c,avxvnni")
 
 #include "backend/cpu/vector/avx2.hpp"

@@ -1,6 +1,7 @@
 #include "backend/cpu/vector/target.hpp"
 
 #define NYBBLE_PATH dotprod
+#define NYBBLE_STREAMS 1
 NYBBLE_TARGET_BEGIN("arch=armv8.2-a+dotprod")
 
 #include "backend/cpu/vector/neon.hpp"

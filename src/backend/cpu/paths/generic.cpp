@@ -1,6 +1,7 @@
 #include "backend/cpu/vector/target.hpp"
 
 #define NYBBLE_PATH generic
+#define NYBBLE_STREAMS 1
 
 #include "backend/cpu/vector/generic.hpp"
 

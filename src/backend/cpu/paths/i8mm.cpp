@@ -1,6 +1,7 @@
 #include "backend/cpu/vector/target.hpp"
 
 #define NYBBLE_PATH i8mm
+#define NYBBLE_STREAMS 1
 NYBBLE_TARGET_BEGIN("arch=armv8.2-a+dotprod+i8mm")
 
 #include "backend/cpu/vector/neon.hpp"
@@ -42,6 +43,7 @@ struct MatrixKernel {
   [[gnu::flatten, gnu::noinline]] void run(const Tile<Row> tile, int first) const {
     constexpr int kPairs = ceil_div(kRows, 2);
     const auto row = [&](int r) -> const Row& { return tile.rows[std::min(r, kRows - 1)]; };
+    TileSums<kRows, kPanels, false> sums(tile.sums, first);
     const auto step_body = [&](std::size_t step, const auto& for_each_run) {
       // Each holds two rows of B, and within those the pair's rows of A.
       I32 blocks[kPairs][2 * kPanels];
@@ -70,9 +72,9 @@ struct MatrixKernel {
         dots[r][p] =
             r % 2 == 0 ? vuzp1q_s32(halves[0], halves[1]) : vuzp2q_s32(halves[0], halves[1]);
       });
-      add_dots(weights, tile, first, terms[step], step, dots);
+      add_dots(weights, tile, first, terms[step], step, dots, sums);
     };
-    for_each_step<kPanels>(weights, slab, tile, first, step_body);
+    for_each_step<kPanels>(weights, slab, tile, step_body);
   }
 };
 
@@ -80,13 +82,12 @@ void multiply(const Weights& weights, const Slab& slab, Rows rows) {
   StepTerms terms[Row::kCols / kChunkCols];
   read_terms(weights, slab, terms);
   alignas(kCacheLine) DecodedQuad decoded[Row::kCols / kQuadCols];
-  Prefetcher prefetcher(weights, slab, 1 + ceil_div(rows.count, kTileRows));
+  CodePrefetcher prefetcher = prefetch_in_turns(slab, 1 + ceil_div(rows.count, kTileRows));
   with_byte_decoder(
       weights, [&](const auto& decoder) { decode_quads(slab, decoder, 0, prefetcher, decoded); });
   pair_quads(slab, decoded);
-  prefetcher.skip(slab.chunks);
-  for_each_tile<Row, kTileRows, kTileRows * kStripPanels>(
-      slab, rows, prefetcher, MatrixKernel{weights, slab, terms, decoded});
+  for_each_tile<Row, TileLimits{kTileRows, kTileRows * kStripPanels}>(
+      rows, prefetcher, MatrixKernel{weights, slab, terms, decoded});
 }
 
 }  // namespace

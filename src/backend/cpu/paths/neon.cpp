@@ -1,6 +1,7 @@
 #include "backend/cpu/vector/target.hpp"
 
 #define NYBBLE_PATH neon
+#define NYBBLE_STREAMS 1
 
 #include "backend/cpu/vector/neon.hpp"
 

@@ -7,6 +7,7 @@ namespace nybble::cpu::NYBBLE_PATH {
 
 inline constexpr int kLanes = NYBBLE_LANES;
 inline constexpr int kVectorBytes = 4 * kLanes;
+inline constexpr int kStripRows = kStripPanels * kLanes;
 
 using F32 [[gnu::vector_size(kVectorBytes)]] = float;
 using I32 [[gnu::vector_size(kVectorBytes)]] = std::int32_t;
@@ -41,11 +42,14 @@ template <class Scalar>
   return value;
 }
 
-/// Brings a line into L2. Prefetching into L1 would hold one of its few fill buffers for longer.
-inline void prefetch(const std::byte* base, std::ptrdiff_t offset) {
-  // An integer, since the address may lie outside the buffer.
-  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(base) + offset;
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-no-int-to-ptr)
+/// As `__builtin_prefetch` numbers them.
+enum class Cache : std::uint8_t { l2 = 2, l1 = 3 };
+
+/// The address is an integer, since it may lie outside any buffer.
+template <Cache kInto>
+void prefetch(std::uintptr_t address) {
+  // NOLINTNEXTLINE(*-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, static_cast<int>(kInto));
   asm volatile("");  // GCC deletes calls of a function that only prefetches.
 }
 

@@ -5,8 +5,8 @@
 namespace nybble::cpu::NYBBLE_PATH {
 
 // A `Dot` takes two registers.
-inline constexpr int kDotAccumulators = 8;
-inline constexpr int kDotRows = 4;
+inline constexpr TileLimits kDecodedDots = {.rows = 4, .accumulators = 8};
+inline constexpr TileLimits kFusedDots = {.rows = 4, .accumulators = 5};
 
 /// Widens after every `kQuads` quads, the most that 16 bits hold.
 template <int kQuads>

@@ -4,8 +4,8 @@
 
 namespace nybble::cpu::NYBBLE_PATH {
 
-inline constexpr int kDotAccumulators = kAccumulators;
-inline constexpr int kDotRows = kManyRows;
+inline constexpr TileLimits kDecodedDots = {kManyRows, kAccumulators};
+inline constexpr TileLimits kFusedDots = {kFewRows, 12};
 
 template <bool kFullBytes>
 class SignedDot {

@@ -4,8 +4,9 @@
 
 namespace nybble::cpu::NYBBLE_PATH {
 
-inline constexpr int kDotAccumulators = kAccumulators;
-inline constexpr int kDotRows = kManyRows;
+// With 32 registers, as many more hold the tile's sums.
+inline constexpr TileLimits kDecodedDots = {.rows = 6, .accumulators = 12};
+inline constexpr TileLimits kFusedDots = kLanes == 16 ? kDecodedDots : TileLimits{4, 8};
 
 class VnniDot {
  public:

@@ -3,6 +3,7 @@
 // Each file in paths/ compiles the headers of vector/ and loops/ for one instruction set:
 //
 //     #define NYBBLE_PATH avx2
+//     #define NYBBLE_STREAMS 1  // See loops/prefetch.hpp.
 //     NYBBLE_TARGET_BEGIN("avx2,fma,f16c")
 //     #include ...
 //     NYBBLE_TARGET_END
