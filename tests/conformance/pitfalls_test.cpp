@@ -154,7 +154,7 @@ void expect_scales_survive(const char* format, const Fill& fill, const std::vect
     test.d = DType::f32;
     const std::vector<float> d = multiply(test, fill, x);
     // x86's bf16 instructions take numbers below 2^-126 as 0, whatever the program asks for.
-    const bool flushes = Product(test).describe().ends_with("many_rows/bf16");
+    const bool flushes = Product(test).describe().ends_with("_rows/bf16");
     for (std::size_t i = 0; i < scales.size(); ++i) {
       if (rounded(scales[i], test.a) != scales[i]) continue;
       if (flushes && std::fpclassify(scales[i]) == FP_SUBNORMAL) continue;

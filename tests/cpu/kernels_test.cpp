@@ -66,7 +66,7 @@ TEST(Codes, EveryOneDecodesExactlyInEveryLoop) {
 
 // Small enough for an emulator, where the conformance suite is too slow.
 TEST(Formats, EachMatchesTheReferenceInEveryLoop) {
-  const std::size_t many = device_info({}).path == "avx512bf16" ? 37 : 9;
+  const std::int64_t many = device_info({}).path == "avx512bf16" ? 37 : 13;
   std::size_t count = 0;
   for (const Family& family : all_families()) {
     for (const Precision precision : kPrecisions) {
@@ -75,7 +75,7 @@ TEST(Formats, EachMatchesTheReferenceInEveryLoop) {
         EXPECT_TRUE(passes({.family = family,
                             .m = m,
                             .n = 18,
-                            .k = m < 9 ? 550 : 150,
+                            .k = m < many ? 550 : 150,
                             .a = dtype,
                             .precision = precision,
                             .bias = dtype,

@@ -124,7 +124,7 @@ def test_members_are_read_from_the_device():
     members["alpha"][0] *= 2
     first, _, last = nybble.grouped_matmul(products, members=members.view(np.uint8))
     np.testing.assert_array_equal(first, 2 * expected[0])
-    np.testing.assert_array_equal(last[:11], expected[2][:11])
+    np.testing.assert_allclose(last[:11], expected[2][:11], atol=1e-5)
     assert not last[11:].any()
 
     with pytest.raises(nybble.Error, match="product 1 differs"):

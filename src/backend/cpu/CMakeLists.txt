@@ -16,7 +16,8 @@ set(NYBBLE_CPU_PATHS ${paths} CACHE INTERNAL "The CPU paths that this build hold
 
 list(TRANSFORM paths REPLACE "(.+)" "paths/\\1.cpp" OUTPUT_VARIABLE path_sources)
 target_sources(nybble_objects PRIVATE
-  backend.cpp choice.cpp driver.cpp groups.cpp pass.cpp paths.cpp scaled.cpp weights.cpp ${path_sources})
+  backend.cpp choice.cpp driver.cpp groups.cpp minifloats.cpp pass.cpp paths.cpp scaled.cpp
+  weights.cpp ${path_sources})
 set_source_files_properties(paths.cpp TARGET_DIRECTORY nybble_objects
   PROPERTIES COMPILE_DEFINITIONS "${family}")
 # The loops unroll themselves, so -O3 only compiles slower, and unoptimized they are unusable.
@@ -25,6 +26,11 @@ set(path_options -O2 $<$<CONFIG:Debug,RelWithDebInfo>:-g1>)
 # GCC ignores `flatten` on a function that it has cloned, and Clang's reaches only one call deep.
 list(APPEND path_options "$<$<CXX_COMPILER_ID:GNU>:-fno-ipa-sra;-fno-ipa-cp>"
   "$<$<CXX_COMPILER_ID:Clang,AppleClang>:-mllvm;-inline-threshold=10000>")
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # In unrolled bodies, alias queries take a third of the compile time and gain nothing.
+  list(APPEND path_options
+    --param=dse-max-alias-queries-per-store=16 --param=sccvn-max-alias-queries-per-access=200)
+endif()
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=address")
   # With these checks in every unrolled copy, one file takes over ten minutes.
   list(APPEND path_options -fno-sanitize=undefined -fno-sanitize-address-use-after-scope)

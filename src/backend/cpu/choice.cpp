@@ -11,8 +11,17 @@ namespace {
 
 /// Over fewer columns the errors of weights rounded to bf16 need not average out.
 constexpr std::int64_t kLeastBf16Cols = 32;
-/// Fewer are one tile of the f32 loop for few rows, which is the quicker.
+/// For fewer, the f32 loop for few rows is the quicker.
 constexpr std::int64_t kLeastBf16Rows = 5;
+/// Two tiles.
+constexpr std::int64_t kMostTableRows = 12;
+
+/// True if a code alone gives a value that bf16 holds, or nearly. Any other table than NF4's
+/// might round badly.
+bool has_bf16_table(const Format& format) {
+  if (has_zeros(format) || format.code == Code::table) return false;
+  return format.bits == 4 || format.code != Code::integer;
+}
 
 /// True if int8 holds every code's value exactly. Weights are never rounded to fit.
 bool has_integer_values(const Format& format) {
@@ -58,6 +67,9 @@ Choice choose_loop(const Path& path, const Problem& problem, const Options& opti
     const int limit = path.bf16_beats_int8_from;
     return may_use_bf16 && limit != 0 && rows >= limit ? bf16 : by_rows(*path.int8, few, "int8");
   }
+  if (may_use_bf16 && path.table_bf16 != nullptr && rows <= kMostTableRows &&
+      has_bf16_table(b.format))
+    return {path.table_bf16, "few_rows", "bf16"};
   if (may_use_bf16 && rows >= kLeastBf16Rows) return bf16;
   // The float loops apply scales in different places, so a row's bits depend on the loop.
   const Loops& loops = path.floats->loops;

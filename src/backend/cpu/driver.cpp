@@ -44,7 +44,7 @@ Room Room::of(const Path& path, const Problem& kind, const MatrixSpec& b, std::i
     make_room(loops->few_rows);
     make_room(loops->many_rows);
   }
-  for (const Loop* loop : {path.bf16, path.long_steps}) {
+  for (const Loop* loop : {path.bf16, path.table_bf16, path.long_steps}) {
     if (loop != nullptr) make_room(*loop);
   }
   return room;

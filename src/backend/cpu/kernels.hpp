@@ -13,6 +13,7 @@
 #include <numeric>
 #include <span>
 
+#include "backend/cpu/minifloats.hpp"
 #include "backend/cpu/row_kernels.hpp"
 #include "backend/cpu/tile_map.hpp"
 #include "layout/packed_layout.hpp"
@@ -26,6 +27,10 @@ inline constexpr int kMaxStepCols = 128;
 
 /// The largest power of two that divides a group, and is at most `kMaxStepCols`.
 constexpr int step_cols_of(const Format& format) { return std::gcd(format.group, kMaxStepCols); }
+
+constexpr bool has_zeros(const Format& format) {
+  return format.offset == Offset::zero_point || format.offset == Offset::float_zero;
+}
 
 /// B, and what the loops need of it in every slab.
 struct Weights {
@@ -113,7 +118,8 @@ namespace generic    { extern const FloatKernels kFloat; }
 namespace avx2       { extern const FloatKernels kFloat; extern const Loops kInt8; }
 namespace avxvnni    { extern const Loops kInt8; }
 namespace avx512     { extern const FloatKernels kFloat; extern const Loops kInt8; }
-namespace avx512bf16 { extern const FloatKernels kFloat; extern const Loops kInt8; extern const Loop kBf16; }
+namespace avx512bf16 { extern const FloatKernels kFloat; extern const Loops kInt8; extern const Loop kBf16;
+                       extern const Loop kTableBf16; }
 namespace amx        { extern const Loop kBf16; extern const Loop kLongSteps; }
 namespace neon       { extern const FloatKernels kFloat; }
 namespace dotprod    { extern const Loops kInt8; }

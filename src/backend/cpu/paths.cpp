@@ -40,7 +40,10 @@ bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
 }
-bool has_avx512bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+bool has_avx512bf16() {
+  return has_avx512() && __builtin_cpu_supports("avx512bf16") &&
+         __builtin_cpu_supports("avx512vbmi");
+}
 // On Intel's cores `vdpbf16ps` is slower than the two FMAs that it replaces.
 bool has_quick_bf16() { return __builtin_cpu_is("amd"); }
 [[maybe_unused]] bool has_amx() {
@@ -57,10 +60,21 @@ constexpr std::array kPaths = {
     Path{"avx2", has_avx2, &avx2::kFloat, &avx2::kInt8},
     Path{"avxvnni", has_avxvnni, &avx2::kFloat, &avxvnni::kInt8},
     Path{"avx512", has_avx512, &avx512::kFloat, &avx512::kInt8},
-    Path{"avx512bf16", has_avx512bf16, &avx512bf16::kFloat, &avx512bf16::kInt8, &avx512bf16::kBf16,
-         nullptr, 0, has_quick_bf16},
+    Path{.name = "avx512bf16",
+         .is_supported = has_avx512bf16,
+         .floats = &avx512bf16::kFloat,
+         .int8 = &avx512bf16::kInt8,
+         .bf16 = &avx512bf16::kBf16,
+         .table_bf16 = &avx512bf16::kTableBf16,
+         .is_worthwhile = has_quick_bf16},
 #ifdef __linux__
-    Path{"amx", has_amx, &avx512::kFloat, &avx512::kInt8, &amx::kBf16, &amx::kLongSteps, 16},
+    Path{.name = "amx",
+         .is_supported = has_amx,
+         .floats = &avx512::kFloat,
+         .int8 = &avx512::kInt8,
+         .bf16 = &amx::kBf16,
+         .long_steps = &amx::kLongSteps,
+         .bf16_beats_int8_from = 16},
 #endif
 #endif
 #ifdef NYBBLE_ARM_PATHS

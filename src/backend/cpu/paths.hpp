@@ -15,6 +15,8 @@ struct Path {
   const FloatKernels* floats;
   const Loops* int8 = nullptr;
   const Loop* bf16 = nullptr;
+  /// For few rows, of 4-bit or small float codes without zeros.
+  const Loop* table_bf16 = nullptr;
   /// Takes the place of int8's `many_rows` for steps of `kMaxStepCols`.
   const Loop* long_steps = nullptr;
   /// From this many rows on, `bf16` is quicker than int8's `many_rows` too. 0 for never.

@@ -5,39 +5,14 @@
 #include <atomic>
 #include <bit>
 #include <cstring>
-#include <limits>
 
+#include "backend/cpu/minifloats.hpp"
 #include "backend/cpu/tile_map.hpp"
 #include "format/scaled_view.hpp"
 #include "support/parallel.hpp"
 
 namespace nybble::cpu {
 namespace {
-
-using ByteTable = std::array<float, 256>;
-
-/// A code's bits, moved to their place in an f32, read as the value times a power of two. The top
-/// `specials` magnitudes are NaN, or first an infinity if there are several.
-constexpr ByteTable values_of(int exponent_bits, int mantissa_bits, unsigned specials) {
-  const unsigned sign = 1U << (exponent_bits + mantissa_bits);
-  const auto gain = std::bit_cast<float>((255U - (1U << (exponent_bits - 1))) << 23);
-  ByteTable values{};
-  for (unsigned code = 0; code < sign; ++code) {
-    float value = std::bit_cast<float>(code << (23 - mantissa_bits)) * gain;
-    if (code + specials >= sign) value = std::numeric_limits<float>::quiet_NaN();
-    if (code + specials == sign && specials > 1) value = std::numeric_limits<float>::infinity();
-    values[code] = value;
-    values[code + sign] = -value;
-  }
-  return values;
-}
-
-const ByteTable& code_values(Code code) {
-  // In the order of `Code`, from e2m1 on.
-  static constexpr std::array kTables = {values_of(2, 1, 0), values_of(2, 3, 0), values_of(3, 2, 0),
-                                         values_of(4, 3, 1), values_of(5, 2, 4)};
-  return kTables.at(static_cast<int>(code) - static_cast<int>(Code::e2m1));
-}
 
 float scale_at(const ScaledView& matrix, std::int64_t index) {
   if (matrix.format.scale == Scale::f32) return load<float>(matrix.scales, index);
@@ -76,7 +51,7 @@ void pack_codes(const ScaledView& matrix, const TileOrder& order, const PackedLa
 
 void decode_row(const ScaledView& matrix, std::int64_t row, float* to) {
   constexpr std::int64_t kRunCols = 256;
-  const ByteTable& values = code_values(matrix.format.code);
+  const CodeValues& values = code_values(matrix.format.code);
   const int bits = matrix.format.bits;
   std::array<std::uint8_t, kRunCols> stream{};
   std::array<std::uint8_t, kRunCols> codes{};

@@ -7,9 +7,6 @@
 namespace nybble::cpu {
 namespace {
 
-constexpr std::array<float, kCodeTableSize> kE2M1Values = {0,  0.5F,  1,  1.5F,  2,  3,  4,  6,
-                                                           -0, -0.5F, -1, -1.5F, -2, -3, -4, -6};
-
 /// Whole steps and tiles, in as few slabs as `most` allows. A slab is prefetched during the one
 /// before, so a short slab would leave too little time for a long one.
 int even_slab_cols(std::int64_t cols, const Format& format, int most) {
@@ -24,7 +21,7 @@ Weights::Weights(const PackedMatrix& matrix, int lanes, int max_slab_cols)
       layout(matrix.spec(), CpuTileMap(lanes, matrix.spec().format.bits).shape()),
       slab_cols(even_slab_cols(layout.padded_cols(), format(), max_slab_cols)),
       step_cols(step_cols_of(format())),
-      has_zeros(format().offset == Offset::zero_point || format().offset == Offset::float_zero),
+      has_zeros(cpu::has_zeros(format())),
       has_biases(format().offset != Offset::none && format().offset != Offset::zero_point) {
   if (format().has_code_table())
     std::memcpy(values.data(), data + layout.code_table, sizeof values);
@@ -34,16 +31,15 @@ Weights::Weights(const PackedMatrix& matrix, int lanes, int max_slab_cols)
       std::iota(values.begin(), values.end(), static_cast<float>(-zero));
       return;
     case Code::e2m1:
-      values = kE2M1Values;
+      std::copy_n(code_values(Code::e2m1).begin(), values.size(), values.begin());
       unit = 0.5F;
       zero = 12;
       break;
     case Code::iq4: zero = 128; break;
     default: return;
   }
-  std::ranges::transform(values, bytes.begin(), [this](float value) {
-    return static_cast<std::uint8_t>(static_cast<int>(value / unit) + zero);
-  });
+  for (std::size_t code = 0; code < bytes.size(); ++code)
+    bytes[code] = static_cast<std::uint8_t>(static_cast<int>(values[code] / unit) + zero);
 }
 
 }  // namespace nybble::cpu

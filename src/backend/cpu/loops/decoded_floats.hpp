@@ -97,19 +97,24 @@ void multiply_decoded(const Weights& weights, const Slab& slab, Rows rows) {
   StepTerms terms[Row::kCols / kChunkCols];
   read_float_terms(weights, slab, terms);
   alignas(kCacheLine) F32 decoded[Row::kCols / Math::kLaneCols][kStripPanels];
-  CodePrefetcher prefetcher = prefetch_in_turns(slab, 1 + ceil_div(rows.count, kManyRows));
+  CodePrefetcher prefetcher = prefetch_in_turns(slab, 1 + ceil_div(rows.count, kDecodedTile.rows));
   decode_panels<Math>(weights, slab, terms, 0, prefetcher, 1, decoded);
-  for_each_tile<Row, TileLimits{kManyRows, kAccumulators}>(rows, prefetcher,
-                                                           DecodedKernel<Math, Row>{slab, decoded});
+  for_each_tile<Row, kDecodedTile>(rows, prefetcher, DecodedKernel<Math, Row>{slab, decoded});
 }
 
-template <class Row, DType kType>
+/// Converts `cols` activations to the type that is multiplied.
+template <class Math>
+void write_lanes(const float* x, int cols, float* lanes) {
+  constexpr DType kType = Math::kLaneCols == 1 ? DType::f32 : DType::bf16;
+  for (int k = 0; k < cols; k += kLanes)
+    write_floats(&lanes[k / Math::kLaneCols], kType, read<F32>(x + k));
+}
+
+template <class Math, class Row>
 void prepare_plain(const Weights& weights, MatrixView row, std::byte* prepared,
                    std::int64_t slab_pitch) {
   prepare_slabs<Row>(weights, row, prepared, slab_pitch, [](const float* x, int cols, Row& to) {
-    for (int k = 0; k < cols; k += kLanes) {
-      write_floats(&to.lanes[k * size_of(kType) / 4], kType, read<F32>(x + k));
-    }
+    write_lanes<Math>(x, cols, to.lanes);
   });
 }
 

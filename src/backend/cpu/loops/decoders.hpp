@@ -158,6 +158,7 @@ struct ByteTableDecoder {
 };
 
 struct FloatTableDecoder : WithoutZero {
+  static constexpr bool kIsLight = true;
   static constexpr float kUnit = 1;
   FloatTable table;
 
@@ -190,6 +191,26 @@ struct MinifloatDecoder : WithoutZero {
     return as<U16>(as<I16>(at_top) >> kGap) & kKept;
   }
 };
+
+#ifdef NYBBLE_BF16_TABLES
+template <int kBits>
+struct MinifloatTableDecoder : WithoutZero {
+  static constexpr float kUnit = 1;
+  ByteTable<kBits> table;
+
+  explicit MinifloatTableDecoder(const Weights& weights)
+      : table(bf16_bytes(weights.format().code)) {}
+  [[nodiscard]] F32 value(Chunk chunk, int k, Zero /*zero*/) const {
+    return table.single(table(quad_codes<kBits>(chunk, k / kQuadCols)), k % kQuadCols);
+  }
+};
+
+template <Code kCode>
+using AnyMinifloatDecoder = MinifloatTableDecoder<MinifloatDecoder<kCode>::kBits>;
+#else
+template <Code kCode>
+using AnyMinifloatDecoder = MinifloatDecoder<kCode>;
+#endif
 
 template <class Body>
 void with_integer_decoder(const Weights& weights, const Body& body) {
@@ -228,10 +249,10 @@ void with_float_decoder(const Weights& weights, const Body& body) {
     case Code::integer:
       if (kLanes == 16 && weights.format().bits == 4 && !weights.has_zeros) break;
       return with_integer_decoder(weights, body);
-    case Code::e2m3: return body(MinifloatDecoder<Code::e2m3>(weights));
-    case Code::e3m2: return body(MinifloatDecoder<Code::e3m2>(weights));
-    case Code::e4m3: return body(MinifloatDecoder<Code::e4m3>(weights));
-    case Code::e5m2: return body(MinifloatDecoder<Code::e5m2>(weights));
+    case Code::e2m3: return body(AnyMinifloatDecoder<Code::e2m3>(weights));
+    case Code::e3m2: return body(AnyMinifloatDecoder<Code::e3m2>(weights));
+    case Code::e4m3: return body(AnyMinifloatDecoder<Code::e4m3>(weights));
+    case Code::e5m2: return body(AnyMinifloatDecoder<Code::e5m2>(weights));
     default: break;
   }
   body(FloatTableDecoder(weights));

@@ -27,9 +27,9 @@ struct Int8Kernel {
   [[gnu::flatten, gnu::noinline]] void run(const Tile<Row> tile, int first) const {
     if constexpr (kPanels == kStripPanels) first = 0;
     // Where totals and runs' sums do not both fit in registers, the totals wait in memory.
-    constexpr bool kParks = AnyDot::kWidens && 2 * kRows * kPanels >= kAccumulators;
+    constexpr bool kParks = AnyDot::kWidens && 2 * kRows * kPanels >= kDecodedTile.accumulators;
     const Int8Kernel kernel = *this;
-    TileSums<kRows, kPanels, kHoldsSums> sums(tile.sums, first);
+    TileSums<kRows, kPanels> sums(tile.sums, first);
     const auto step_body = [&](std::size_t step, const auto& for_each_run) {
       const auto start = [&](int r) { return splat(tile.rows[r].steps[step].start); };
       AnyDot dots[kRows][kPanels];
@@ -115,6 +115,6 @@ inline constexpr Loops kInt8Loops = {
                  prepare_quantized<FewInt8Row, kByteShift>, multiply_fused_int8<FewInt8Row>},
     .many_rows = {ManyInt8Row::kCols, sizeof(ManyInt8Row), 1, 288,
                   prepare_quantized<ManyInt8Row, kByteShift>, multiply_decoded_int8<ManyInt8Row>},
-    .most_few_rows = 2 * kFewRows};
+    .most_few_rows = 8};
 
 }  // namespace nybble::cpu::NYBBLE_PATH

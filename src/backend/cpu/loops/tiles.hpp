@@ -10,9 +10,6 @@ namespace nybble::cpu::NYBBLE_PATH {
 /// Where weights are decoded in registers, a slab's length is how far ahead they are prefetched.
 inline constexpr int kFusedSlabCols = kCodeStreams == 1 ? std::min(640, 4096 / kLanes) : 640;
 
-/// Storing 64 bytes takes as long as four multiplications, and there are registers to spare.
-inline constexpr bool kHoldsSums = kLanes == 16;
-
 /// One row's sums with a strip.
 using StripSums = F32[kStripPanels];
 
@@ -101,8 +98,13 @@ void for_each_step(const Weights& weights, const Slab& slab, const Tile<Row>& ti
   *tile.prefetcher = prefetcher;
 }
 
+/// Storing 64 bytes takes as long as four multiplications, so wide sums are worth their registers.
+constexpr bool holds_sums(int count) {
+  return kLanes == 16 && 2 * count <= kDecodedTile.accumulators;
+}
+
 /// A tile's sums. If `kHeld` they stay in registers until `store`; if not, each step writes them.
-template <int kRows, int kPanels, bool kHeld>
+template <int kRows, int kPanels, bool kHeld = holds_sums(kRows * kPanels)>
 class TileSums {
  public:
   TileSums(StripSums* memory, int first) : memory_(memory), first_(first) {

@@ -24,7 +24,7 @@ constexpr Loop loop_over(decltype(Loop::prepare) prepare, decltype(Loop::multipl
 
 }  // namespace
 
-constinit const Loop kBf16 = loop_over<Bf16Row>(prepare_plain<Bf16Row, DType::bf16>, multiply_bf16);
+constinit const Loop kBf16 = loop_over<Bf16Row>(prepare_plain<Bf16Math, Bf16Row>, multiply_bf16);
 constinit const Loop kLongSteps =
     loop_over<Int8Row>(prepare_quantized<Int8Row, 0>, multiply_long_steps);
 

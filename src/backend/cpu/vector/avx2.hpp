@@ -5,9 +5,8 @@
 
 namespace nybble::cpu::NYBBLE_PATH {
 
-inline constexpr int kAccumulators = 12;
-inline constexpr int kFewRows = 4;
-inline constexpr int kManyRows = 6;
+inline constexpr TileLimits kFusedTile = {.rows = 4, .accumulators = 4};
+inline constexpr TileLimits kDecodedTile = {.rows = 6, .accumulators = 12};
 
 inline F32 mul_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 

@@ -18,7 +18,9 @@ struct Bf16Math {
                                             as<__m512i>(columns[0]), as<__m512i>(high_to_low)));
   }
   static F32 mul_add(F32 w, F32 x, F32 sum) {
-    return _mm512_dpbf16_ps(sum, as<__m512bh>(w), as<__m512bh>(x));
+    // With the intrinsic, GCC moves sums between registers.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
   }
 };
 

@@ -4,8 +4,8 @@
 
 namespace nybble::cpu::NYBBLE_PATH {
 
-inline constexpr TileLimits kDecodedDots = {kManyRows, kAccumulators};
-inline constexpr TileLimits kFusedDots = {kFewRows, 12};
+inline constexpr TileLimits kDecodedDots = kDecodedTile;
+inline constexpr TileLimits kFusedDots = {.rows = 4, .accumulators = 12};
 
 template <bool kFullBytes>
 class SignedDot {

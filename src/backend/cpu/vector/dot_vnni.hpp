@@ -6,7 +6,7 @@ namespace nybble::cpu::NYBBLE_PATH {
 
 // With 32 registers, as many more hold the tile's sums.
 inline constexpr TileLimits kDecodedDots = {.rows = 6, .accumulators = 12};
-inline constexpr TileLimits kFusedDots = kLanes == 16 ? kDecodedDots : TileLimits{4, 8};
+inline constexpr TileLimits kFusedDots = {.rows = kFusedTile.rows, .accumulators = kLanes};
 
 class VnniDot {
  public:

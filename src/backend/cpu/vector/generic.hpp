@@ -7,11 +7,9 @@
 
 namespace nybble::cpu::NYBBLE_PATH {
 
-/// How many vectors of sums a tile may keep in registers.
-inline constexpr int kAccumulators = 8;
-/// The most rows of A in a tile of the loops for few and for many rows.
-inline constexpr int kFewRows = 1;
-inline constexpr int kManyRows = 4;
+/// For the float loops: where decoding needs the other registers, and where it is done already.
+inline constexpr TileLimits kFusedTile = {.rows = 1, .accumulators = 2};
+inline constexpr TileLimits kDecodedTile = {.rows = 4, .accumulators = 8};
 
 /// a * b + c, fused or not.
 inline F32 mul_add(F32 a, F32 b, F32 c) { return (a * b) + c; }

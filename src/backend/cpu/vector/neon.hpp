@@ -5,9 +5,8 @@
 
 namespace nybble::cpu::NYBBLE_PATH {
 
-inline constexpr int kAccumulators = 20;
-inline constexpr int kFewRows = 4;
-inline constexpr int kManyRows = 5;
+inline constexpr TileLimits kFusedTile = {.rows = 4, .accumulators = 6};
+inline constexpr TileLimits kDecodedTile = {.rows = 5, .accumulators = 20};
 
 inline F32 mul_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 inline F32 accumulate(F32 a, F32 b, F32 sum) { return mul_add(a, b, sum); }
