@@ -1,5 +1,7 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 4.4)
 project(nybble VERSION 0.1.0 DESCRIPTION "Low-bit matrix multiplication" LANGUAGES C CXX)
+
+include(cmake/compilers.cmake)
 
 set(NYBBLE_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
 set_property(CACHE NYBBLE_CUDA PROPERTY STRINGS AUTO ON OFF)
@@ -14,7 +16,7 @@ option(NYBBLE_BUILD_PYTHON "Build the Python package; needs nanobind" OFF)
 set(NYBBLE_ONNXRUNTIME OFF CACHE STRING "Build the ONNX Runtime plugin: AUTO, ON or OFF")
 option(NYBBLE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(NYBBLE_WERROR "Treat compiler warnings as errors" OFF)
-option(NYBBLE_PRECOMPILED_HEADERS "Parse common headers once; defeats a compiler cache" OFF)
+option(NYBBLE_UNITY_BUILD "Compile the sources of each folder together" ON)
 
 if(PROJECT_IS_TOP_LEVEL)
   option(BUILD_SHARED_LIBS "Build nybble as a shared library" ON)
@@ -27,8 +29,12 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 endif()
 
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_C_STANDARD 23)
+set(CMAKE_CXX_STANDARD 23)
+# The newest that nvcc 13.0 knows. It also binds the headers that CUDA code includes, and the API's.
+set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
@@ -37,7 +43,7 @@ add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-We
 
 include(cmake/dependencies.cmake)
 include(cmake/optional_part.cmake)
-include(cmake/precompiled_headers.cmake)
+include(cmake/unity_build.cmake)
 include(cmake/cuda.cmake)
 include(cmake/xe.cmake)
 add_subdirectory(src)

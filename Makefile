@@ -123,8 +123,8 @@ bench-xe:
 	  --shapes 4096x4096,14336x4096 --m 1,8,64,512,2048
 
 # For what is compiled anew, with little optimization: Clang does that soonest.
-quickly = -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22 -DCMAKE_CXX_COMPILER_LAUNCHER= \
-          -DNYBBLE_PRECOMPILED_HEADERS=ON -DNYBBLE_FORCE_GENERIC=ON -DNYBBLE_CUDA=OFF -DNYBBLE_XE=OFF
+quickly = -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22 \
+          -DNYBBLE_UNITY_BUILD=ON -DNYBBLE_FORCE_GENERIC=ON -DNYBBLE_CUDA=OFF -DNYBBLE_XE=OFF
 
 test-sanitizers:
 	@scripts/setup.sh build test clang

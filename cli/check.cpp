@@ -18,9 +18,8 @@ std::vector<LayerInfo> layers_to_check(const Checkpoint& checkpoint,
   std::vector<LayerInfo> layers(checkpoint.layers().begin(), checkpoint.layers().end());
   const auto is_float = [](const LayerInfo& layer) { return layer.kind == LayerKind::floating; };
   if (has_quantized_layer(checkpoint) && !arguments.format) std::erase_if(layers, is_float);
-  std::erase_if(layers, [&](const LayerInfo& layer) {
-    return layer.name.find(arguments.layer) == std::string::npos;
-  });
+  std::erase_if(layers,
+                [&](const LayerInfo& layer) { return !layer.name.contains(arguments.layer); });
   // Embeddings and heads usually stay float, so they are quantized only if nothing else is there.
   if (std::ranges::any_of(layers, &LayerInfo::projection)) {
     std::erase_if(layers,

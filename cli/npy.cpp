@@ -27,9 +27,7 @@ std::vector<float> read_npy_matrix(const std::string& path, std::int64_t rows, s
 
   const std::string shape =
       std::string("(") + std::to_string(rows) + ',' + std::to_string(cols) + ')';
-  const auto has = [&](const std::string& entry) {
-    return header.find(entry) != std::string::npos;
-  };
+  const auto has = [&](const std::string& entry) { return header.contains(entry); };
   require(has("'descr':'<f4'") && has("'fortran_order':False") && has("'shape':" + shape),
           "holds " + header.substr(0, 100) + "; expected row-major float32 of shape " + shape);
 

@@ -1,7 +1,7 @@
 # A project of its own, on an installed nybble:
 #   cmake -S examples -B build-examples -DCMAKE_PREFIX_PATH=<prefix> && cmake --build build-examples
 
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 4.4)
 project(nybble_examples LANGUAGES C CXX)
 
 find_package(nybble 0.1 REQUIRED)

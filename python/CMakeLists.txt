@@ -7,6 +7,7 @@ nanobind_add_module(nybble_python NOMINSIZE NB_DOMAIN nybble NB_SUPPRESS_WARNING
   binding/arguments.cpp binding/array.cpp binding/experts.cpp binding/matmul.cpp binding/module.cpp
   binding/quantized.cpp binding/scaled.cpp binding/state.cpp binding/weights.cpp)
 target_link_libraries(nybble_python PRIVATE nybble::nybble)
+nybble_compile_by_folder(nybble_python)
 # nanobind's own sources are not ours to keep free of warnings.
 get_target_property(runtime nybble_python LINK_LIBRARIES)
 list(FILTER runtime INCLUDE REGEX "^nanobind")

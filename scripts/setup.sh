@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Installs what this machine lacks for the named jobs: build, cuda, xe, test, blackwell, emulation,
 # windows, clang, lint, python, ci.
-# System packages come from apt. What the system has too old, or not at all, comes from PyPI and
-# goes into .venv, which the Makefile puts on the PATH. With nothing lacking it uses neither the
-# network nor root.
+# System packages come from apt. What the system has too old, or not at all, comes from PyPI or
+# conda-forge and goes into .venv, which the Makefile puts on the PATH. With nothing lacking it uses
+# neither the network nor root.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -54,6 +54,16 @@ pip_install() {
   hash -r
 }
 
+# conda_install FOLDER PACKAGE...
+conda_install() {
+  [[ ! -d .venv/$1 ]] || return 0
+  has micromamba || die "install micromamba, which fetches these from conda-forge: ${*:2}"
+  echo "nybble: installing into .venv/$1: ${*:2}"
+  micromamba create -q -y -p "$PWD/.venv/$1" -c conda-forge "${@:2}"
+}
+
+install_arm_compiler() { conda_install arm gxx_impl_linux-aarch64=15; }
+
 set_up_build() {
   local packages=()
   has "${CXX:-g++}" || packages+=(g++)
@@ -62,7 +72,7 @@ set_up_build() {
   has_header nlohmann/json.hpp || packages+=(nlohmann-json3-dev)
   has_header CLI/CLI.hpp || packages+=(libcli11-dev)
   apt_install "${packages[@]}"
-  at_least 3.24 cmake --version || pip_install 'cmake>=3.28,<4'
+  at_least 4.4 cmake --version || pip_install 'cmake>=4.4'
 }
 
 set_up_test() {
@@ -81,12 +91,16 @@ set_up_python() {
 }
 
 set_up_cuda() {
-  ! at_least 12.4 "${CUDACXX:-nvcc}" --version || return 0
-  if has nvidia-smi && ! at_least 580.0 nvidia-smi --query-gpu=driver_version --format=csv; then
-    die "there is a GPU but no CUDA toolkit, and the one that can be installed here needs driver" \
-      "580 or later. Update the driver, or install CUDA 12.4, or build without: make CUDA=OFF"
+  # An nvcc refuses a GCC that is newer than itself.
+  local nvcc=("${CUDACXX:-nvcc}" ${CUDAHOSTCXX:+-ccbin "$CUDAHOSTCXX"})
+  if at_least 13.0 "${nvcc[@]}" --version && "${nvcc[@]}" -x cu -E /dev/null &> /dev/null; then
+    return
   fi
-  pip_install 'cuda-toolkit[cccl,crt,cublas,cudart,nvcc,nvtx,nvvm]==13.0.2'
+  if has nvidia-smi && ! at_least 580.0 nvidia-smi --query-gpu=driver_version --format=csv; then
+    die "there is a GPU but its driver is older than the 580 that CUDA 13 needs." \
+      "Update the driver, or build without: make CUDA=OFF"
+  fi
+  pip_install 'cuda-toolkit[cccl,crt,cublas,cudart,nvcc,nvtx,nvvm]==13.5.1'
   # NVIDIA's wheels lack the two names under which nvcc and CMake look for the runtime.
   ln -sfnr .venv/lib/python3*/site-packages/nvidia/cu13 .venv/cuda
   ln -sfn lib .venv/cuda/lib64
@@ -98,16 +112,15 @@ set_up_xe() { has_header CL/cl_ext.h || apt_install opencl-c-headers; }
 # CUTLASS's headers, which are an oracle for tests, and the tools that list machine code.
 set_up_blackwell() {
   [[ -d .venv/blackwell ]] || pip_install --target .venv/blackwell --no-deps --no-compile \
-    nvidia-cutlass==4.2.0.0 nvidia-cuda-cuobjdump==13.4.92 nvidia-cuda-nvdisasm==13.4.92
+    nvidia-cutlass==4.2.0.0 nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76
 }
 
 set_up_lint() {
   local packages=()
   has git || packages+=(git)
   has shellcheck || packages+=(shellcheck)
-  # Arm's kernels are checked against Arm's headers.
-  [[ $HOSTTYPE == aarch64 ]] || has aarch64-linux-gnu-g++ || packages+=(g++-aarch64-linux-gnu)
   apt_install "${packages[@]}"
+  install_arm_compiler # Arm's kernels are checked against Arm's headers.
   if ! has clang-tidy-22 || ! has clang-format-22; then
     if ! apt_install clang-format-22 clang-tidy-22 libomp-22-dev; then
       pip_install 'clang-format==22.*' 'clang-tidy==22.*'
@@ -115,17 +128,18 @@ set_up_lint() {
       ln -sf clang-tidy .venv/bin/clang-tidy-22
     fi
   fi
-  [[ -x .venv/bin/ruff && -x .venv/bin/mypy ]] || pip_install 'ruff==0.17.*' 'mypy==2.5.*' numpy
+  [[ -x .venv/bin/ruff && -x .venv/bin/mypy ]] || pip_install 'ruff==0.17.9' 'mypy==2.5.*' numpy
 }
 
 set_up_emulation() {
   has qemu-aarch64 || apt_install qemu-user
-  has aarch64-linux-gnu-g++ || apt_install g++-aarch64-linux-gnu
+  install_arm_compiler
   [[ -d /usr/src/googletest ]] || apt_install googletest
 }
 
 set_up_windows() {
-  has x86_64-w64-mingw32-g++-posix || apt_install g++-mingw-w64-x86-64-posix
+  conda_install windows gxx_impl_win-64=15
+  conda_install windows-runtime --platform win-64 --no-deps libwinpthread
   has wine || apt_install wine wine64
   [[ -d /usr/src/googletest ]] || apt_install googletest
 }

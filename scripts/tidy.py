@@ -13,6 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ARM_SOURCE = re.compile("neon|dotprod|i8mm")
+ARM_FLAGS = (
+    "--target=aarch64-conda-linux-gnu",
+    "--gcc-toolchain=.venv/arm",
+    "--sysroot=.venv/arm/aarch64-conda-linux-gnu/sysroot",
+)
 
 
 def read_commands(build: Path) -> dict[Path, list[str]]:
@@ -44,7 +49,7 @@ def flags_for(source: Path, commands: dict[Path, list[str]]) -> list[str]:
             *("-Xclang", "-target-sdk-version=13.0"),
         ]
     if ARM_SOURCE.search(source.name):
-        return [*portable_flags(command), "--target=aarch64-linux-gnu"]
+        return [*portable_flags(command), *ARM_FLAGS]
     return [*portable_flags(command), *(["-fopenmp"] if "-fopenmp" in command else [])]
 
 

@@ -31,7 +31,6 @@ target_link_libraries(nybble_objects PUBLIC OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 # Decoded weights and quantized codes must have the same bits on every machine.
 target_compile_options(nybble_objects PRIVATE
   $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-ffp-contract=off>)
-nybble_precompile_headers(nybble_objects)
 
 add_library(nybble $<TARGET_OBJECTS:nybble_objects>)
 add_library(nybble::nybble ALIAS nybble)
@@ -52,3 +51,4 @@ endif()
 if(NYBBLE_HAS_XE)
   add_subdirectory(backend/xe)
 endif()
+nybble_compile_by_folder(nybble_objects)

@@ -7,7 +7,7 @@ function(nybble_test_program name)
   target_link_libraries(${name} PRIVATE nybble_objects GTest::gmock GTest::gtest_main)
   # Optimizing the assertions would take longer than running them.
   target_compile_options(${name} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-O0>)
-  nybble_precompile_headers(${name} gtest/gtest.h)
+  nybble_compile_by_folder(${name})
 endfunction()
 
 add_subdirectory(support)

@@ -189,8 +189,7 @@ double BandwidthProbe::time(ReadPattern pattern, std::int64_t first, std::int64_
 double measure_peak(std::string_view path, Arithmetic narrowest) {
   std::vector<PeakLoop> loops = vector_loops();
   const std::string word = ' ' + std::string(path) + ' ';
-  std::erase_if(loops,
-                [&](const PeakLoop& loop) { return loop.paths.find(word) == std::string::npos; });
+  std::erase_if(loops, [&](const PeakLoop& loop) { return !loop.paths.contains(word); });
   if (loops.empty()) {
     loops = {{"", Arithmetic::f32, kPortableLanes<float>, portable_loop<float>},
              {"", Arithmetic::int8, kPortableLanes<std::uint16_t>, portable_loop<std::uint16_t>}};

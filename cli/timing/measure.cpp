@@ -42,9 +42,7 @@ Value quotient(std::optional<double> dividend, std::optional<double> divisor) {
 /// A GPU's peak is measured in bf16. Tensor cores take 8-bit codes at twice that rate, and 4-bit
 /// ones at four times. Of a group's kernels the quickest counts.
 double peak_factor(std::string_view kernel) {
-  const auto has = [&](std::string_view part) {
-    return kernel.find(part) != std::string_view::npos;
-  };
+  const auto has = [&](std::string_view part) { return kernel.contains(part); };
   if (has("/scaled-mma/e2m1")) return 4;
   return has("/scaled-mma/") || has("/fp8-wgmma/") || has("/tma-fp8/") ? 2 : 1;
 }

@@ -10,7 +10,7 @@ namespace {
 
 constexpr double kSampleMicroseconds = 20'000;
 constexpr int kMostCalls = 1024;
-constexpr std::size_t kProbeBytes = std::size_t{256} << 20;
+constexpr std::size_t kCopyBytes = std::size_t{256} << 20;
 
 class XeRig final : public Rig {
  public:
@@ -31,11 +31,11 @@ class XeRig final : public Rig {
 
   /// What the driver's copy reads and writes.
   Trial bandwidth() override {
-    if (probe_.size() == 0) probe_ = Buffer(device_, 2 * kProbeBytes);
+    if (probe_.size() == 0) probe_ = Buffer(device_, 2 * kCopyBytes);
     auto* const start = static_cast<std::byte*>(probe_.data());
     const Trial copying =
-        time([=, this](int) { copy(device_, start + kProbeBytes, start, kProbeBytes); }, 1);
-    return [copying] { return 2 * kProbeBytes / copying(); };
+        time([=, this](int) { copy(device_, start + kCopyBytes, start, kCopyBytes); }, 1);
+    return [copying] { return 2 * kCopyBytes / copying(); };
   }
 
   Trial peak(DType /*activations*/, Precision /*precision*/) override { return {}; }

@@ -11,6 +11,7 @@ add_library(nybble_onnxruntime MODULE kernel.cpp layer.cpp plugin.cpp provider.c
 target_include_directories(nybble_onnxruntime SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
 target_compile_definitions(nybble_onnxruntime PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(nybble_onnxruntime PRIVATE nybble::nybble)
+nybble_compile_by_folder(nybble_onnxruntime)
 set_target_properties(nybble_onnxruntime PROPERTIES INSTALL_RPATH ${NYBBLE_ORIGIN})
 install(TARGETS nybble_onnxruntime DESTINATION ${CMAKE_INSTALL_LIBDIR})
 

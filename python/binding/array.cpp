@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "nybble/error.hpp"
@@ -48,7 +49,7 @@ static_assert(kElements.size() == 1 + static_cast<std::size_t>(ElementType::bool
 constexpr nb::dlpack::dtype kPairOfE2M1 = {static_cast<std::uint8_t>(dtype_code::Float4_E2M1FN), 4,
                                            2};
 
-const Element& element_of(ElementType type) { return kElements.at(static_cast<std::size_t>(type)); }
+const Element& element_of(ElementType type) { return kElements.at(std::to_underlying(type)); }
 
 /// Of no known type if the element is not one of ours.
 nb::dlpack::dtype numpy_dtype(nb::handle array, const ArrayInterface& interface) {

@@ -22,7 +22,7 @@ const PackedExperts& experts_argument(nb::handle object, const char* name) {
 /// The array's shape with another last dimension.
 std::vector<std::int64_t> ending_in(const Array& array, std::int64_t last) {
   std::vector shape(array.shape().begin(), array.shape().end());
-  shape.back() = last;
+  shape.at(shape.size() - 1) = last;
   return shape;
 }
 

@@ -84,7 +84,7 @@ class Checkpoint(Mapping[str, QuantizedMatrix]):
 
     def get(self, key: str, default: Any = None) -> Any:
         """The quantized matrix, or `default` for any key that is not `in` the checkpoint."""
-        return self[key] if key in self else default  # noqa: SIM401 (this is `get`)
+        return self[key] if key in self else default
 
     def __contains__(self, key: object) -> bool:
         found = self._locate(key)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <tuple>
+#include <utility>
 
 #include "api/backends.hpp"
 #include "backend/xe/xe.hpp"
@@ -33,7 +34,7 @@ Device Device::parse(std::string_view name) {
 
 std::string Device::name() const {
   if (*this == Device{}) return "cpu";
-  return concat(kKindNames.at(static_cast<std::size_t>(kind)), ':', index);
+  return concat(kKindNames.at(std::to_underlying(kind)), ':', index);
 }
 
 const Backend& backend_for(Device device) {

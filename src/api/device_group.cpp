@@ -41,7 +41,7 @@ auto kind_of(const Problem& problem) {
                     epilogue.device_alpha, epilogue.activation, epilogue.gated, epilogue.limit);
 }
 
-bool has_rows(const DeviceGroup& group) { return group.count != 0 && group.max_m != 0; }
+bool has_work(const DeviceGroup& group) { return group.count != 0 && group.max_m != 0; }
 
 void print_choice(const Backend& backend, const DeviceGroup& group, const Options& options) {
   print_once(concat("a device group of ", group.count, ", the largest ",
@@ -68,7 +68,7 @@ GroupMember GroupMember::of(const Problem& problem) {
 
 void matmul(const DeviceGroup& group, const Options& options) {
   const Backend& backend = checked_backend(group);
-  if (!has_rows(group)) return;
+  if (!has_work(group)) return;
   check_pointer("the group's array of members", group.members, alignof(GroupMember));
   if (is_verbose()) print_choice(backend, group, options);
   dispatch(backend, group, options);
@@ -80,7 +80,7 @@ std::size_t workspace_size(const DeviceGroup& group, const Options& options) {
 
 std::string kernel_name(const DeviceGroup& group, const Options& options) {
   const Backend& backend = checked_backend(group);
-  return has_rows(group) ? backend.kernel_name(group, options) : "none";
+  return has_work(group) ? backend.kernel_name(group, options) : "none";
 }
 
 }  // namespace nybble

@@ -33,7 +33,6 @@ Tensor part_for(const Tensor& tensor, std::optional<std::int64_t> expert) {
 }  // namespace
 
 struct Checkpoint::Contents {
-  // Not an aggregate: GCC 11 leaks an aggregate's earlier members when a later one throws.
   explicit Contents(const std::filesystem::path& source)
       : path(source.string()), model(ModelFiles::open(source)) {}
 

@@ -10,7 +10,6 @@
 #include "checkpoint/layer.hpp"
 #include "support/arithmetic.hpp"
 #include "support/grid.hpp"
-#include "support/sorting.hpp"
 
 namespace nybble {
 namespace {
@@ -239,7 +238,7 @@ GgufFile read_gguf(std::span<const std::uint8_t> bytes) {
   cursor.expect_room(tensor_count, kLeastEntryBytes, "tensors");
   std::vector<TensorEntry> entries(tensor_count);
   for (TensorEntry& entry : entries) entry = read_entry(cursor);
-  sort_stably(entries, &TensorEntry::offset);
+  std::ranges::stable_sort(entries, {}, &TensorEntry::offset);
   const auto data =
       bytes.subspan(std::min<std::uint64_t>(round_up(cursor.position(), alignment), bytes.size()));
   GgufFile file{{}, static_cast<int>(split_count)};

@@ -36,8 +36,7 @@ bool has_other_role(std::string_view name) {
       "classifier", "norm",     "conv",        "relative_attention_bias",
       "router",     "gate_inp", "expert_gate", ".gate$"};
   const std::string text = to_lower(name) + '$';
-  return std::ranges::any_of(kWords,
-                             [&](auto word) { return text.find(word) != std::string::npos; });
+  return std::ranges::any_of(kWords, [&](auto word) { return text.contains(word); });
 }
 
 }  // namespace

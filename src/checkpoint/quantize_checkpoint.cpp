@@ -77,9 +77,7 @@ using Jobs = std::map<std::string, Job, std::less<>>;  ///< By the name of the w
 QuantizedLayerReport choose_format(const Layer& layer, const Format& format,
                                    const QuantizeCheckpointOptions& options) {
   const LayerInfo& info = layer.info;
-  const auto names_it = [&](const std::string& part) {
-    return info.name.find(part) != std::string::npos;
-  };
+  const auto names_it = [&](const std::string& part) { return info.name.contains(part); };
   if (!layer.weight) return {info.name, std::nullopt, info.reason};
   if (!info.projection) return {info.name, std::nullopt, "not a projection"};
   if (std::ranges::any_of(options.keep_float, names_it))
@@ -106,10 +104,8 @@ void check_source(const ModelFiles& model, std::span<const Layer> layers, const 
             " is already quantized; expected a float model");
   }
   for (const std::string& part : options.keep_float) {
-    require(std::ranges::any_of(layers,
-                                [&](const Layer& layer) {
-                                  return layer.info.name.find(part) != std::string::npos;
-                                }) ||
+    require(std::ranges::any_of(
+                layers, [&](const Layer& layer) { return layer.info.name.contains(part); }) ||
                 part == "lm_head",
             "'", part, "' is to stay float, but no layer's name contains it");
   }

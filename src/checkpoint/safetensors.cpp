@@ -9,7 +9,6 @@
 #include "checkpoint/json.hpp"
 #include "support/arithmetic.hpp"
 #include "support/grid.hpp"
-#include "support/sorting.hpp"
 
 namespace nybble {
 namespace {
@@ -111,14 +110,14 @@ std::string index_text(const ShardIndex& index, std::int64_t total_bytes) {
 
 TensorHeader TensorHeader::of(std::string name, ElementType type, Shape shape) {
   const std::int64_t bytes = element_count(name, shape) * size_of(type);
-  return {std::move(name), std::string(kTypeNames.at(static_cast<std::size_t>(type))),
-          std::move(shape), bytes};
+  return {std::move(name), std::string(kTypeNames.at(std::to_underlying(type))), std::move(shape),
+          bytes};
 }
 
 SafetensorsWriter::SafetensorsWriter(std::filesystem::path path, std::vector<TensorHeader> tensors)
     : path_(std::move(path)), stream_(path_, std::ios::binary) {
   // With wider elements first, every tensor is aligned although there are no gaps.
-  sort_stably(tensors, [](const TensorHeader& tensor) {
+  std::ranges::stable_sort(tensors, {}, [](const TensorHeader& tensor) {
     return -tensor.bytes / std::max<std::int64_t>(element_count(tensor.name, tensor.shape), 1);
   });
   std::string header = R"({"__metadata__":{"format":"pt"})";

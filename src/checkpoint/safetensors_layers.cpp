@@ -26,8 +26,8 @@ constexpr std::string_view kStackedExperts =
 bool is_stack_of_matrices(const Tensor& weight) {
   constexpr std::int64_t kLongestWindow = 31;
   const std::string name = to_lower(weight.name());
-  return weight.rank() == 3 && weight.size() != 0 && name.find("conv") == std::string::npos &&
-         (name.find("expert") != std::string::npos || weight.shape().back() > kLongestWindow);
+  return weight.rank() == 3 && weight.size() != 0 && !name.contains("conv") &&
+         (name.contains("expert") || weight.shape().back() > kLongestWindow);
 }
 
 /// Writers create a `g_idx` full of 0 or -1.
@@ -396,7 +396,7 @@ std::optional<Layer> loose_layer(const ModelFiles& model, const QuantizationConf
             : concat("it is no part of any ", config.method, " layer that is supported"));
   } else if (tensor.rank() == 2) {
     layer.become_float(tensor);
-  } else if (tensor.name().find("experts") != std::string::npos) {
+  } else if (tensor.name().contains("experts")) {
     layer.become_unsupported(std::string(kStackedExperts));
   } else {
     return std::nullopt;

@@ -4,6 +4,7 @@
 #include <array>
 #include <optional>
 #include <sstream>
+#include <utility>
 
 #include "format/element.hpp"
 #include "support/fail.hpp"
@@ -92,10 +93,10 @@ std::string suffixes_from(const Format& base, const Format& format) {
   if (format.group != base.group) text += concat("-g", format.group);
   if (format.scale_rows != base.scale_rows) text += concat("-r", format.scale_rows);
   if (format.offset != base.offset) {
-    text += concat('-', kOffsetSuffixes.at(static_cast<std::size_t>(format.offset)));
+    text += concat('-', kOffsetSuffixes.at(std::to_underlying(format.offset)));
   }
   if (format.scale != base.scale) {
-    text += concat('-', kScaleSuffixes.at(static_cast<std::size_t>(format.scale)));
+    text += concat('-', kScaleSuffixes.at(std::to_underlying(format.scale)));
   }
   return text;
 }

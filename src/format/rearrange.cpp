@@ -31,7 +31,7 @@ ColumnOrder order_of(const QuantizedMatrix& matrix) {
   ColumnOrder order{matrix.format().group, {permutation.begin(), permutation.end()}};
   if (permutation.empty()) {
     order.columns.resize(matrix.cols());
-    std::iota(order.columns.begin(), order.columns.end(), 0);
+    std::ranges::iota(order.columns, 0);
   }
   return order;
 }

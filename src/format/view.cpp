@@ -1,6 +1,7 @@
 #include "nybble/view.hpp"
 
 #include <array>
+#include <utility>
 
 #include "format/element.hpp"
 #include "support/fail.hpp"
@@ -11,7 +12,7 @@ namespace nybble {
 
 std::string_view name_of(DType dtype) {
   constexpr std::array<std::string_view, 3> kNames = {"f32", "f16", "bf16"};
-  return kNames.at(static_cast<std::size_t>(dtype));
+  return kNames.at(std::to_underlying(dtype));
 }
 
 DType parse_dtype(std::string_view name) {

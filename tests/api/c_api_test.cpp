@@ -30,7 +30,7 @@ testing::AssertionResult ok(nybble_status status) {
 testing::AssertionResult fails(nybble_status status, std::string_view cause,
                                nybble_status expected = NYBBLE_INVALID_ARGUMENT) {
   const std::string message = nybble_last_error();
-  return testing::AssertionResult(status == expected && message.find(cause) != std::string::npos)
+  return testing::AssertionResult(status == expected && message.contains(cause))
          << "status " << status << ": " << message;
 }
 

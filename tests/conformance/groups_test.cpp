@@ -79,9 +79,8 @@ std::vector<Case> kinds_of_group() {
 
 /// On CUDA, whether one launch of a loop over tiles from many members takes them all.
 bool is_one_grouped_loop(const std::string& kernel) {
-  return kernel.find(" + ") == std::string::npos &&
-         (kernel.find("-grouped/") != std::string::npos ||
-          kernel.find("/scaled-mma/") != std::string::npos);
+  return !kernel.contains(" + ") &&
+         (kernel.contains("-grouped/") || kernel.contains("/scaled-mma/"));
 }
 
 /// The distinct kernels that the problems take one by one.
@@ -89,7 +88,7 @@ std::string kernels_alone(std::span<const Problem> problems) {
   std::string names;
   for (const Problem& problem : problems) {
     const std::string name = kernel_name(problem) + " + ";
-    if (problem.m() != 0 && names.find(name) == std::string::npos) names += name;
+    if (problem.m() != 0 && !names.contains(name)) names += name;
   }
   return names.substr(0, names.rfind(" + "));
 }
@@ -157,7 +156,7 @@ struct Choices {
     std::mt19937 engine(tokens);
     if (mapped) {
       map.resize(experts + 3);
-      std::iota(map.begin(), map.end(), -2);
+      std::ranges::iota(map, -2);
       std::ranges::shuffle(map, engine);
     }
     for (std::int64_t& id : ids) id = static_cast<std::int64_t>(engine() % (experts + 5)) - 1;

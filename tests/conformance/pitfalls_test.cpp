@@ -87,7 +87,8 @@ void expect_shards_add_up(Case whole, const std::vector<std::int64_t>& cuts) {
 
 TEST(Pitfalls, ShardsAddUpToTheWhole) {
   const Family act_order = {"int4-g128-zp-f16", RowFactor::none, Permutation::shuffled};
-  for (const Case& test : sweep({.family = act_order, .n = 16, .k = 256}, {1, 35})) {
+  const Case base = {.family = act_order, .n = 16, .k = 256};
+  for (const Case& test : sweep(base, {1, 35})) {
     expect_shards_add_up(test, {128, 256});
   }
   for (const Case& test : sweep({.family = {"fp8-block"}, .n = 16, .k = 768}, {1, 35})) {
@@ -110,7 +111,8 @@ TEST(Pitfalls, EachGroupHasItsOwnSignedScale) {
     };
     std::vector<float> x = ones(group);
     x.resize(2 * x.size(), 4);
-    for (const Case& test : sweep({.family = {format}, .k = std::ssize(x)})) {
+    const Case base = {.family = {format}, .k = std::ssize(x)};
+    for (const Case& test : sweep(base)) {
       expect_rows(test, fill, x, {-3.0F * static_cast<float>(group)});
     }
   }
@@ -149,7 +151,8 @@ void expect_scales_survive(const char* format, const Fill& fill, const std::vect
 
   std::vector<float> x(32);
   x[0] = 1;
-  for (Case& test : sweep({.family = {format}, .n = std::ssize(scales), .k = 32})) {
+  const Case base = {.family = {format}, .n = std::ssize(scales), .k = 32};
+  for (Case& test : sweep(base)) {
     if (test.precision == Precision::fast) continue;
     test.d = DType::f32;
     const std::vector<float> d = multiply(test, fill, x);
@@ -222,7 +225,8 @@ TEST(Pitfalls, ZeroPointsKeepTheirWholeRange) {
       set_scales(planes, DType::bf16, ones(std::ssize(planes.offsets)));
       for (std::size_t i = 0; i < planes.offsets.size(); ++i) planes.offsets[i] = i;
     };
-    for (const Case& test : sweep({.family = {format}, .n = std::ssize(y), .k = 32}, {1, 35})) {
+    const Case base = {.family = {format}, .n = std::ssize(y), .k = 32};
+    for (const Case& test : sweep(base, {1, 35})) {
       expect_rows(test, fill, ones(32), y);
     }
   }

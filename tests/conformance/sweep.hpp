@@ -14,6 +14,7 @@ namespace nybble::test {
 inline constexpr std::initializer_list<std::int64_t> kFewAndManyRows = {1, 7, 70};
 
 /// `base` with each type of activations, each precision and each M. D and C have A's type.
+/// GCC 16.2 crashes on a `base` that is not constant and is made within a range-for's head.
 inline std::vector<Case> sweep(const Case& base,
                                std::initializer_list<std::int64_t> row_counts = kFewAndManyRows) {
   std::vector<Case> cases;

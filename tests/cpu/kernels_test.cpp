@@ -48,7 +48,8 @@ TEST(Codes, EveryOneDecodesExactlyInEveryLoop) {
     const QuantizedMatrix b = rows_of_codes(format, codes, kDepth);
     std::vector<float> weights(codes.size() * kDepth);
     b.dequantize(weights);
-    for (Case& test : sweep({.n = b.rows(), .k = kDepth}, {1, 9, 40})) {
+    const Case base = {.n = b.rows(), .k = kDepth};
+    for (Case& test : sweep(base, {1, 9, 40})) {
       if (test.a != DType::bf16) continue;  // The type that reaches every arithmetic.
       test.d = DType::f32;
       const float x = test.m == 1 ? 127 : -127;
@@ -225,8 +226,8 @@ TEST(Activations, MayBeOfAnyMagnitude) {
 TEST(Large, BlocksOfEveryShapeMatchTheReference) {
   BackwardPool pool(2);
   for (const Precision precision : kPrecisions) {
-    for (const Case& test : {Case{.m = 90, .n = 3100, .k = 2100, .precision = precision},
-                             Case{.m = 1100, .n = 3, .k = 9000, .precision = precision}}) {
+    for (Case test : {Case{.m = 90, .n = 3100, .k = 2100}, Case{.m = 1100, .n = 3, .k = 9000}}) {
+      test.precision = precision;
       Product product(test);
       product.options().context.pool = &pool;
       EXPECT_TRUE(product.run_and_verify());

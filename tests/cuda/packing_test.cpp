@@ -69,7 +69,7 @@ TEST(HostMatrices, PiecesMakeTheWhole) {
 
 TEST(HostMatrices, AnUploadLongerThanThePinnedMemoryArrivesWhole) {
   std::vector<std::uint32_t> words(5'000'001);
-  std::iota(words.begin(), words.end(), 0);
+  std::ranges::iota(words, 0);
   const auto bytes = std::as_bytes(std::span(words));
   const GuardedMemory memory(test_device(), bytes.size());
   Uploader().upload(memory.span().data(), bytes, {});
@@ -315,7 +315,7 @@ TEST(Tensors, Nvfp4AndMx) {
       if (format.scale != Scale::e4m3) continue;
       EXPECT_TRUE(weight.values("global_divisor", f32, std::vector{3.0F}).packs());
       std::vector<float> each(kN - 1);
-      std::iota(each.begin(), each.end(), 1.0F);
+      std::ranges::generate(each, [value = 0.0F] mutable { return ++value; });
       EXPECT_TRUE(weight.values("global_divisor", f32, each).packs());
     }
   }

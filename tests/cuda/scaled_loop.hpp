@@ -14,7 +14,7 @@ inline bool has_scaled_loop() {
 }
 
 inline bool takes_scaled_loop(const Problem& problem, const Options& options = {}) {
-  return kernel_name(problem, options).find("/scaled-mma/") != std::string::npos;
+  return kernel_name(problem, options).contains("/scaled-mma/");
 }
 
 }  // namespace nybble::test

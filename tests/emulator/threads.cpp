@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <print>
 #include <utility>
 #include <vector>
 
@@ -259,8 +260,8 @@ void run_grid(const Grid& grid, const Kernel& kernel, void* const* parameters) {
 }
 
 void fault(const char* format, ...) {  // NOLINT(modernize-avoid-variadic-functions)
-  std::fprintf(stderr, "Fault in block (%u, %u, %u), thread %u: ", blockIdx.x, blockIdx.y,
-               blockIdx.z, threadIdx.x);
+  std::print(stderr, "Fault in block ({}, {}, {}), thread {}: ", blockIdx.x, blockIdx.y, blockIdx.z,
+             threadIdx.x);
   std::va_list values;
   va_start(values, format);
   std::vfprintf(stderr, format, values);

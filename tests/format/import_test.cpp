@@ -210,7 +210,7 @@ TEST(PackQuantized, FollowsItsGroupIndexUnlessThatIsUnset) {
 
 TEST(Mxfp6, TakesCodesPackedOrOneInEachByte) {
   std::vector<std::uint8_t> bytes(64);
-  std::iota(bytes.begin(), bytes.end(), 0);
+  std::ranges::iota(bytes, 0);
   std::vector<std::uint32_t> packed(12);
   for (const std::uint8_t code : bytes) put_field(packed.data(), 1, 6, code, code);
   const std::vector<std::uint8_t> scales = {127, 120};

@@ -28,7 +28,7 @@ inline testing::AssertionResult refuses(const std::function<void()>& call,
     const std::string message = error.what();
     if (error.kind() != kind) return testing::AssertionFailure() << "wrong kind: " << message;
     for (const std::string& part : parts) {
-      if (message.find(part) == std::string::npos) {
+      if (!message.contains(part)) {
         return testing::AssertionFailure() << "'" << part << "' is not in: " << message;
       }
     }

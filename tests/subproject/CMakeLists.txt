@@ -1,6 +1,6 @@
 # An outside project that builds nybble as a part of itself. `make test-subproject` runs it.
 
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 4.4)
 project(engine LANGUAGES C CXX)
 
 add_subdirectory(../.. nybble)

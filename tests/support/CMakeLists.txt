@@ -5,7 +5,7 @@ target_include_directories(nybble_test_support PUBLIC ${PROJECT_SOURCE_DIR}/test
 target_link_libraries(nybble_test_support PUBLIC nybble_objects GTest::gtest)
 target_compile_options(nybble_test_support PRIVATE
   $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-O1>)
-nybble_precompile_headers(nybble_test_support gtest/gtest.h)
+nybble_compile_by_folder(nybble_test_support)
 
 add_library(nybble_device_test_main OBJECT device_main.cpp)
 target_link_libraries(nybble_device_test_main PUBLIC nybble_test_support)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <sstream>
+#include <utility>
 
 #include "build_config.hpp"
 #include "nybble/error.hpp"
@@ -28,7 +29,7 @@ std::vector<float> activations(const Case& test) {
 
 std::string forced_path(Device device) {
   constexpr std::array kSettings = {"NYBBLE_CPU_ISA", "NYBBLE_CUDA_ARCH", "NYBBLE_XE_ARCH"};
-  const std::string forced = setting(kSettings.at(static_cast<std::size_t>(device.kind)));
+  const std::string forced = setting(kSettings.at(std::to_underlying(device.kind)));
   if (forced.empty()) return device_info(device).path;
   return device.kind == DeviceKind::cuda ? "sm_" + forced : forced;
 }

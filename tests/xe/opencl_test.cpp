@@ -100,7 +100,7 @@ TEST_F(Caller, PassesBuffersAtAnyOffset) {
 
 TEST_F(Caller, CopiesBetweenEveryKindOfMemory) {
   std::vector<int> values(1000);
-  std::iota(values.begin(), values.end(), 0);
+  std::ranges::iota(values, 0);
   const std::size_t size = values.size() * sizeof(int);
   const Shared<cl_mem> last = make_buffer(size);
   nybble_buffer* shared = nullptr;
@@ -177,7 +177,7 @@ TEST_F(Caller, TheModelSpoilsAMisalignedBlockRead) {
   const Shared<cl_kernel> kernel(create("test", cl.clCreateKernel, program.get(), "probe"),
                                  cl.clReleaseKernel);
   std::array<std::uint16_t, 96> values{};
-  std::iota(values.begin(), values.end(), 0);
+  std::ranges::iota(values, 0);
   const std::shared_ptr<void> memory = make_pointer(sizeof values);
   copy(test_device(), memory.get(), values.data(), sizeof values, context);
   check(usm.clSetKernelArgMemPointerINTEL(kernel.get(), 0, memory.get()), "test");

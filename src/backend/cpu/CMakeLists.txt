@@ -41,4 +41,4 @@ if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   list(APPEND path_options -Wa,-muse-unaligned-vector-move -Wno-psabi)
 endif()
 set_source_files_properties(${path_sources} TARGET_DIRECTORY nybble_objects
-  PROPERTIES COMPILE_OPTIONS "${path_options}" SKIP_PRECOMPILE_HEADERS ON)
+  PROPERTIES COMPILE_OPTIONS "${path_options}")

@@ -28,7 +28,7 @@ Weights::Weights(const PackedMatrix& matrix, int lanes, int max_slab_cols)
   switch (format().code) {
     case Code::integer:
       zero = format().offset == Offset::none ? 1 << (format().bits - 1) : 0;
-      std::iota(values.begin(), values.end(), static_cast<float>(-zero));
+      for (int code = 0; float& value : values) value = static_cast<float>(code++ - zero);
       return;
     case Code::e2m1:
       std::copy_n(code_values(Code::e2m1).begin(), values.size(), values.begin());

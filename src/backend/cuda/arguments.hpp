@@ -19,7 +19,7 @@ class Divisor {
  public:
   constexpr Divisor() : Divisor(1) {}
   constexpr explicit Divisor(std::uint32_t divisor)
-      : shift_(27 + static_cast<int>(std::bit_width(divisor - 1))),
+      : shift_(27 + std::bit_width(divisor - 1)),
         multiplier_(static_cast<std::uint32_t>(ceil_div(std::uint64_t{1} << shift_, divisor))) {}
 
   [[nodiscard]] constexpr int divide(int value) const {

@@ -67,6 +67,21 @@ const Winner* nearest_winner(const Job& job, const Winners& winners) {
   return nearest;
 }
 
+Plan quickest_plan(const Capabilities& gpu, const Job& job) {
+  const int cut = job.batch_invariant ? invariant_cut(gpu, job) : 0;
+  Plan best = plain_plan(job);
+  double best_time = kNever;
+  const auto consider = [&](const Plan& plan) {
+    if (job.batch_invariant && cut_of(plan) != cut) return;
+    if (const double time = estimate_time(gpu, job, plan); time < best_time) {
+      best = plan;
+      best_time = time;
+    }
+  };
+  for_each_candidate(gpu, job, std::cref(consider));  // By reference, so that nothing is allocated.
+  return best;
+}
+
 }  // namespace
 
 bool differ_only_in_tokens(const Job& a, const Job& b) {
@@ -80,22 +95,12 @@ bool differ_only_in_tokens(const Job& a, const Job& b) {
 }
 
 Plan choose(const Capabilities& gpu, const Job& job) {
-  const int cut = job.batch_invariant ? invariant_cut(gpu, job) : 0;
-  Plan best = plain_plan(job);
-  double best_time = kNever;
-  const auto consider = [&](const Plan& plan) {
-    if (job.batch_invariant && cut_of(plan) != cut) return;
-    if (const double time = estimate_time(gpu, job, plan); time < best_time) {
-      best = plan;
-      best_time = time;
-    }
-  };
-  for_each_candidate(gpu, job, std::cref(consider));  // By reference, so that nothing is allocated.
+  const Plan best = quickest_plan(gpu, job);
   if (best.loop != Loop::plain || !job.normalizes) return best;
   // A narrow B may leave no plan with a warp for each token. Then the norm is a kernel of its own.
   Job unfused = job;
   unfused.normalizes = false;
-  return choose(gpu, unfused);
+  return quickest_plan(gpu, unfused);
 }
 
 Plan choose(const Capabilities& gpu, const Job& job, const Winners& winners) {

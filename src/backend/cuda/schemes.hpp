@@ -28,7 +28,7 @@ struct TermKinds {
   unsigned offsets;
 
   [[nodiscard]] constexpr bool are_biased() const { return (offsets & ~kWholeOffsets) != 0; }
-  bool operator==(const TermKinds&) const = default;
+  constexpr bool operator==(const TermKinds&) const = default;
 };
 
 struct Scheme {

@@ -10,7 +10,6 @@
 
 #include "backend/cuda/plan_timer.hpp"
 #include "backend/cuda/runtime.hpp"
-#include "support/sorting.hpp"
 
 namespace nybble::cuda {
 namespace {
@@ -24,7 +23,7 @@ constexpr double kRoundMicroseconds = 2000;
 constexpr double kClearLead = 0.99;
 
 void keep_quickest(std::vector<EstimatedPlan>& plans, std::size_t count) {
-  sort_stably(plans, &EstimatedPlan::microseconds);
+  std::ranges::stable_sort(plans, {}, &EstimatedPlan::microseconds);
   plans.resize(std::min(plans.size(), count));
 }
 

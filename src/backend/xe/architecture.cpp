@@ -25,7 +25,7 @@ Architecture native_architecture(const Capabilities& gpu) {
 }  // namespace
 
 bool Capabilities::has(std::string_view extension) const {
-  return concat(' ', extensions, ' ').find(concat(' ', extension, ' ')) != std::string::npos;
+  return concat(' ', extensions, ' ').contains(concat(' ', extension, ' '));
 }
 
 std::optional<Architecture> parse_forced(const char* setting) {

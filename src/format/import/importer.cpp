@@ -106,7 +106,7 @@ Arguments checked_arguments(std::string_view convention, const NamedTensors& ten
                             const NamedNumbers& numbers) {
   const std::string_view known = find_convention(convention).arguments;
   const auto check_name = [&](const std::string& name) {
-    require(concat(' ', known, ',').find(concat(' ', name, ',')) != std::string::npos, convention,
+    require(concat(' ', known, ',').contains(concat(' ', name, ',')), convention,
             " has no argument '", name, "'; expected ", known);
   };
   Arguments arguments{{}, numbers};

@@ -114,8 +114,8 @@ Arrangement arrange(const Source& source, const Shard& shard) {
   spec.format.scale_rows = static_cast<int>(std::gcd(spec.format.scale_rows, shard.row_begin));
   spec.format.group = source.group_size % 16 == 0 ? static_cast<int>(source.group_size) : 0;
   ColumnSources sources{std::vector<std::int32_t>(spec.cols), groups_of_columns(source, shard)};
-  std::iota(sources.position.begin(), sources.position.end(),
-            static_cast<std::int32_t>(shard.col_begin - first_col_read(shard)));
+  std::ranges::iota(sources.position,
+                    static_cast<std::int32_t>(shard.col_begin - first_col_read(shard)));
 
   bool regular = spec.cols == source.cols && spec.groups() == source.groups;
   for (std::int64_t k = 0; regular && k < source.cols; ++k) {

@@ -104,10 +104,10 @@ void multiply_decoded(const Weights& weights, const Slab& slab, Rows rows) {
 
 /// Converts `cols` activations to the type that is multiplied.
 template <class Math>
-void write_lanes(const float* x, int cols, float* lanes) {
+void write_lanes(const float* x, int cols, void* to) {
   constexpr DType kType = Math::kLaneCols == 1 ? DType::f32 : DType::bf16;
   for (int k = 0; k < cols; k += kLanes)
-    write_floats(&lanes[k / Math::kLaneCols], kType, read<F32>(x + k));
+    write_floats(static_cast<float*>(to) + (k / Math::kLaneCols), kType, read<F32>(x + k));
 }
 
 template <class Math, class Row>

@@ -37,9 +37,8 @@ class Prefetcher {
   int due_ = 0;
 };
 
-/// AMD's cores read one stream quickest, from a few KiB ahead into L1. Intel's have few buffers for
-/// filling L1, and need several streams into L2.
-inline constexpr int kCodeStreams = NYBBLE_STREAMS;
+/// Each path sets `kCodeStreams`. AMD's cores read one stream quickest, from a few KiB ahead into
+/// L1. Intel's have few buffers for filling L1, and get several streams into L2.
 inline constexpr Cache kWeightCache = kCodeStreams == 1 ? Cache::l1 : Cache::l2;
 
 using RowPrefetcher = Prefetcher<1, Cache::l2>;

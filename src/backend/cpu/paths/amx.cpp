@@ -1,7 +1,10 @@
 #include "backend/cpu/vector/target.hpp"
 
+namespace nybble::cpu::amx {
+constexpr int kCodeStreams = 4;
+}
+
 #define NYBBLE_PATH amx
-#define NYBBLE_STREAMS 4
 NYBBLE_TARGET_BEGIN(
     "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,amx-tile,amx-bf16,amx-int8")
 

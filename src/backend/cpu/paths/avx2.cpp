@@ -1,7 +1,10 @@
 #include "backend/cpu/vector/target.hpp"
 
+namespace nybble::cpu::avx2 {
+constexpr int kCodeStreams = 1;
+}
+
 #define NYBBLE_PATH avx2
-#define NYBBLE_STREAMS 1
 NYBBLE_TARGET_BEGIN("avx2,fma,f16c")
 
 #include "backend/cpu/vector/avx2.hpp"

@@ -1,7 +1,10 @@
 #include "backend/cpu/vector/target.hpp"
 
+namespace nybble::cpu::avx512 {
+constexpr int kCodeStreams = 4;
+}
+
 #define NYBBLE_PATH avx512
-#define NYBBLE_STREAMS 4
 NYBBLE_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
 #include "backend/cpu/vector/avx512.hpp"

@@ -1,7 +1,10 @@
 #include "backend/cpu/vector/target.hpp"
 
+namespace nybble::cpu::avx512bf16 {
+constexpr int kCodeStreams = 1;
+}
+
 #define NYBBLE_PATH avx512bf16
-#define NYBBLE_STREAMS 1
 NYBBLE_TARGET_BEGIN(
     "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,avx512bf16")
 

@@ -1,7 +1,10 @@
 #include "backend/cpu/vector/target.hpp"
 
+namespace nybble::cpu::avxvnni {
+constexpr int kCodeStreams = 4;
+}
+
 #define NYBBLE_PATH avxvnni
-#define NYBBLE_STREAMS 4
 NYBBLE_TARGET_BEGIN("avx2,fma,f16c,avxvnni")
 
 #include "backend/cpu/vector/avx2.hpp"

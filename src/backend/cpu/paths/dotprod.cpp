@@ -1,7 +1,10 @@
 #include "backend/cpu/vector/target.hpp"
 
+namespace nybble::cpu::dotprod {
+constexpr int kCodeStreams = 1;
+}
+
 #define NYBBLE_PATH dotprod
-#define NYBBLE_STREAMS 1
 NYBBLE_TARGET_BEGIN("arch=armv8.2-a+dotprod")
 
 #include "backend/cpu/vector/neon.hpp"

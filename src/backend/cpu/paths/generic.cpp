@@ -1,7 +1,10 @@
 #include "backend/cpu/vector/target.hpp"
 
+namespace nybble::cpu::generic {
+constexpr int kCodeStreams = 1;
+}
+
 #define NYBBLE_PATH generic
-#define NYBBLE_STREAMS 1
 
 #include "backend/cpu/vector/generic.hpp"
 

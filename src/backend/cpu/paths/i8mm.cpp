@@ -1,7 +1,10 @@
 #include "backend/cpu/vector/target.hpp"
 
+namespace nybble::cpu::i8mm {
+constexpr int kCodeStreams = 1;
+}
+
 #define NYBBLE_PATH i8mm
-#define NYBBLE_STREAMS 1
 NYBBLE_TARGET_BEGIN("arch=armv8.2-a+dotprod+i8mm")
 
 #include "backend/cpu/vector/neon.hpp"

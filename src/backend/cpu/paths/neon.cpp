@@ -1,7 +1,10 @@
 #include "backend/cpu/vector/target.hpp"
 
+namespace nybble::cpu::neon {
+constexpr int kCodeStreams = 1;
+}
+
 #define NYBBLE_PATH neon
-#define NYBBLE_STREAMS 1
 
 #include "backend/cpu/vector/neon.hpp"
 

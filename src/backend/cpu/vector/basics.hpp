@@ -85,9 +85,10 @@ template <int kOuter, int kInner, class Body>
 /// The vector whose lane i is `element(i)`.
 template <class Vector, class Element>
 [[gnu::always_inline]] inline Vector each_lane(const Element& element) {
-  Vector vector{};
-  unroll<kLanes>([&](int lane) { vector[lane] = element(lane); });
-  return vector;
+  using Scalar = std::remove_cvref_t<decltype(Vector{}[0])>;
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Vector{static_cast<Scalar>(element(kLane))...};
+  }(std::make_integer_sequence<int, kLanes>{});
 }
 
 /// The low (0) or high (1) byte of each pair, as a signed number, times 128. x86's layers overload

@@ -3,7 +3,6 @@
 // Each file in paths/ compiles the headers of vector/ and loops/ for one instruction set:
 //
 //     #define NYBBLE_PATH avx2
-//     #define NYBBLE_STREAMS 1  // See loops/prefetch.hpp.
 //     NYBBLE_TARGET_BEGIN("avx2,fma,f16c")
 //     #include ...
 //     NYBBLE_TARGET_END
@@ -23,14 +22,7 @@
 #include <utility>
 
 #ifdef __x86_64__
-// GCC 12 warns of the vectors that its own intrinsics leave undefined.
-#pragma GCC diagnostic push
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#pragma GCC diagnostic ignored "-Wuninitialized"
 #include <immintrin.h>
-#pragma GCC diagnostic pop
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
