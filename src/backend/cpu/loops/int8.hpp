@@ -16,7 +16,7 @@ struct DecodedQuads {
   }
 };
 
-template <class Source, class AnyDot>
+template <class Source, class AnyDot, int kStepChunks = 0>
 struct Int8Kernel {
   const Weights& weights;
   const Slab& slab;
@@ -56,7 +56,7 @@ struct Int8Kernel {
       }
       add_dots(kernel.weights, tile, first, kernel.terms[step], step, totals, sums);
     };
-    for_each_step<kPanels, AnyDot::kChunks>(weights, slab, tile, step_body);
+    for_each_step<kPanels, AnyDot::kChunks, kStepChunks>(weights, slab, tile, step_body);
     sums.store();
   }
 
@@ -97,12 +97,19 @@ void multiply_decoded_int8(const Weights& weights, const Slab& slab, Rows rows) 
     CodePrefetcher prefetcher =
         prefetch_in_turns(slab, 1 + ceil_div(rows.count, kDecodedDots.rows));
     decode_quads(slab, decoder, 0, prefetcher, decoded);
-    const auto run = [&]<class AnyDot>() {
-      const Int8Kernel<DecodedQuads, AnyDot> kernel = {weights, slab, terms, {decoded}};
+    using Short = Dot<Decoder::kBits, 1>;
+    using Long = Dot<Decoder::kBits, 2>;
+    const auto run = [&]<class AnyDot, int kStepChunks>() {
+      const Int8Kernel<DecodedQuads, AnyDot, kStepChunks> kernel = {
+          weights, slab, terms, {decoded}};
       for_each_tile<Row, kDecodedDots>(rows, prefetcher, kernel);
     };
-    if (weights.step_cols == kChunkCols) return run.template operator()<Dot<Decoder::kBits, 1>>();
-    run.template operator()<Dot<Decoder::kBits, 2>>();
+    // In a step of known length, sums that are widened need not wait in memory.
+    if constexpr (Short::kWidens && Decoder::kBits < 8) {
+      if (weights.step_cols == kChunkCols) return run.template operator()<Short, 1>();
+      if (weights.step_cols == 2 * kChunkCols) return run.template operator()<Long, 2>();
+    }
+    run.template operator()<Long, 0>();
   });
 }
 

@@ -73,8 +73,9 @@ struct Run {
 };
 
 /// Calls `body(step, for_each_run)` for each step of the slab. `for_each_run(inner)` calls
-/// `inner(run)` for each `kChunks` chunks of that step, and prefetches.
-template <int kPanels, int kChunks = 1, class Row, class Body>
+/// `inner(run)` for each `kChunks` chunks of that step, and prefetches. A step has
+/// `kStepChunks` chunks, unless that is 0.
+template <int kPanels, int kChunks = 1, int kStepChunks = 0, class Row, class Body>
 void for_each_step(const Weights& weights, const Slab& slab, const Tile<Row>& tile,
                    const Body& body) {
   const std::byte* codes = slab.codes;
@@ -85,6 +86,14 @@ void for_each_step(const Weights& weights, const Slab& slab, const Tile<Row>& ti
   std::size_t chunk = 0;
   do {
     body(step++, [&](const auto& inner) {
+      if constexpr (kStepChunks != 0) {
+        prefetcher.advance(kPanels * kStepChunks);
+        unroll<kStepChunks / kChunks>([&](int run) {
+          inner(Run{codes, chunk, run == 0, (run + 1) * kChunks == kStepChunks});
+          chunk += kChunks;
+        });
+        return;
+      }
       bool closes_step = false;
       do {
         const std::size_t end = chunk + kChunks;
