@@ -12,6 +12,7 @@
 #   make bench-xe            verify and time them on an Intel GPU
 #   make test-sanitizers     run the CPU tests under ASan, UBSan and TSan
 #   make test-subproject     build the examples with nybble as a static subproject
+#   make test-wheel          install the Python package with pip, and test it there
 #   make test-windows        build the CPU library with MinGW, and run its tests under Wine
 #   make test-oracles        test with the formats' libraries, torch and ONNX Runtime; installs 6 GB
 #   make lint                check format and style;  make format  mends the former
@@ -42,7 +43,8 @@ configure = cmake --preset $(PRESET) --log-level=WARNING -DNYBBLE_CUDA=$(CUDA) \
             $(if $(filter ON,$(2)),-DPython_EXECUTABLE="$$(command -v python3)") $(OPTIONS) > /dev/null
 
 .PHONY: build demo test test-gpu test-emulated test-cuda-emulated test-sass test-blackwell test-xe \
-        bench-xe test-sanitizers test-subproject test-windows test-oracles build-tests lint format clean
+        bench-xe test-sanitizers test-subproject test-wheel test-windows test-oracles build-tests \
+        lint format clean
 
 build:
 	@scripts/setup.sh build $(toolkit)
@@ -136,6 +138,14 @@ test-subproject:
 	@cmake -S tests/subproject -B $(folder) -G Ninja --log-level=WARNING $(quickly) $(OPTIONS) > /dev/null
 	@cmake --build $(folder) -j $(JOBS)
 	$(ctest)
+
+test-wheel: folder = build-wheel
+test-wheel:
+	@scripts/setup.sh build $(toolkit) python
+	@python3 -m venv --clear $(folder)
+	NYBBLE_CUDA=$(CUDA) CMAKE_ARGS='$(OPTIONS)' $(folder)/bin/pip install -q . pytest
+	$(nybble) gemm --iterations 0
+	$(folder)/bin/python -B -m pytest -q -p no:cacheprovider tests/python
 
 test-windows:
 	@scripts/setup.sh build windows

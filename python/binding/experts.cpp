@@ -105,9 +105,9 @@ nb::tuple sort(nb::handle ids, std::int64_t experts, nb::handle expert_map) {
   return nb::make_tuple(offsets.take(), slots.take(), positions.take());
 }
 
-nb::object multiply(nb::handle x, nb::handle p, nb::handle given_order, nb::handle bias,
-                    nb::handle precision, bool gather, nb::handle activation, bool gated,
-                    nb::handle limit, nb::handle out, nb::handle batch_invariant) {
+nb::object multiply_experts(nb::handle x, nb::handle p, nb::handle given_order, nb::handle bias,
+                            nb::handle precision, bool gather, nb::handle activation, bool gated,
+                            nb::handle limit, nb::handle out, nb::handle batch_invariant) {
   const PackedExperts& b = experts_argument(p, "p");
   Array a = array_on(b.device(), x, "x");
   const MatrixView rows = a.matrix();
@@ -227,8 +227,8 @@ void bind_experts(nb::module_& module) {
   bind_packed_experts(module);
   const auto any = nb::arg().none();
   module.def("sort_by_expert", sort, any, nb::arg(), any);
-  module.def("expert_matmul", multiply, any, any, any, any, any, nb::arg(), any, nb::arg(), any,
-             any, any);
+  module.def("expert_matmul", multiply_experts, any, any, any, any, any, nb::arg(), any, nb::arg(),
+             any, any, any);
   module.def("combine_experts", combine, any, any, any, any);
   module.def("mixture_of_experts", run_layer, any, any, any, any, any, any, any, any, nb::arg(),
              any, any, any, any, any);
