@@ -267,6 +267,20 @@ TEST(Fused, RmsNorm) {
   EXPECT_TRUE(passes({.m = 2, .n = 32, .k = 4400, .a = DType::f16, .norm = DType::f16}));
 }
 
+// Codes that count from 0 have a large mean, which a bias cancels only if both meet the same
+// numbers.
+TEST(Fused, RmsNormBeforeWeightsWithBiases) {
+  for (std::uint64_t seed = 0; seed < 8; ++seed) {
+    EXPECT_TRUE(passes({.family = {seed % 2 == 0 ? "q4_1" : "int4-bias"},
+                        .m = 1,
+                        .n = 256,
+                        .k = 512,
+                        .a = DType::bf16,
+                        .norm = DType::bf16,
+                        .seed = seed}));
+  }
+}
+
 TEST(Fused, ClampedSwiglu) {
   expect_all_pass(sweep_families({.n = 600,
                                   .k = 64,

@@ -102,12 +102,15 @@ void multiply_decoded(const Weights& weights, const Slab& slab, Rows rows) {
   for_each_tile<Row, kDecodedTile>(rows, prefetcher, DecodedKernel<Math, Row>{slab, decoded});
 }
 
+template <class Math>
+constexpr DType kOperandType = Math::kLaneCols == 1 ? DType::f32 : DType::bf16;
+
 /// Converts `cols` activations to the type that is multiplied.
 template <class Math>
 void write_lanes(const float* x, int cols, void* to) {
-  constexpr DType kType = Math::kLaneCols == 1 ? DType::f32 : DType::bf16;
   for (int k = 0; k < cols; k += kLanes)
-    write_floats(static_cast<float*>(to) + (k / Math::kLaneCols), kType, read<F32>(x + k));
+    write_floats(static_cast<float*>(to) + (k / Math::kLaneCols), kOperandType<Math>,
+                 read<F32>(x + k));
 }
 
 template <class Math, class Row>

@@ -28,8 +28,7 @@ using F32Row = PlainRow<F32Math, kMaxStepCols>;
 
 inline constexpr FloatKernels kFloatKernels = {
     .lanes = kLanes,
-    .loops = {.few_rows = {kFusedSlabCols, sizeof(SummedRow<F32Math>), 1, 64,
-                           prepare_summed<F32Math>, multiply_fused_f32},
+    .loops = {.few_rows = fused_loop<F32Math>(multiply_fused_f32),
               .many_rows = {F32Row::kCols, sizeof(F32Row), 1, 48 * kDecodedTile.rows,
                             prepare_plain<F32Math, F32Row>, multiply_decoded<F32Math, F32Row>},
               .most_few_rows = (kLanes > 4 ? 2 : 1) * kFusedTile.rows},

@@ -22,9 +22,11 @@ void prepare_summed(const Weights& weights, MatrixView row, std::byte* prepared,
   const auto convert = [&](const float* x, int cols, SummedRow<Math>& to) {
     write_lanes<Math>(x, cols, to.lanes);
     if (!weights.has_biases) return;
-    for (int step = 0; step * weights.step_cols < cols; ++step) {
+    // Of the rounded values, or the biases would not cancel the codes' mean.
+    for (int step = 0, k = 0; k < cols; ++step) {
       F32 sum = {};
-      for (int k = 0; k < weights.step_cols; k += kLanes, x += kLanes) sum += read<F32>(x);
+      for (const int end = k + weights.step_cols; k < end; k += kLanes)
+        sum += read_floats(&to.lanes[k / Math::kLaneCols], kOperandType<Math>);
       to.steps[step].sum = sum_of_lanes(sum);
     }
   };
@@ -108,6 +110,11 @@ void multiply_fused(const Weights& weights, const Slab& slab, Rows rows, const S
   for_each_tile<SummedRow<Math>, kLimits>(
       rows, prefetch_in_turns(slab, ceil_div(rows.count, kLimits.rows)),
       FusedFloatKernel<Math, Decoder>{weights, slab, terms, decoder});
+}
+
+template <class Math>
+constexpr Loop fused_loop(decltype(Loop::multiply) multiply) {
+  return {kFusedSlabCols, sizeof(SummedRow<Math>), 1, 64, prepare_summed<Math>, multiply};
 }
 
 }  // namespace nybble::cpu::NYBBLE_PATH

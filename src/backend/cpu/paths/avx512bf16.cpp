@@ -29,8 +29,7 @@ using Row = PlainRow<Bf16Math, 256>;
 
 constinit const Loop kBf16 = {
     Row::kCols, sizeof(Row), 1, 288, prepare_plain<Bf16Math, Row>, multiply_decoded<Bf16Math, Row>};
-constinit const Loop kTableBf16 = {kFusedSlabCols,           sizeof(SummedRow<Bf16Math>), 1, 64,
-                                   prepare_summed<Bf16Math>, multiply_fused_bf16};
+constinit const Loop kTableBf16 = fused_loop<Bf16Math>(multiply_fused_bf16);
 
 }  // namespace nybble::cpu::avx512bf16
 
