@@ -56,10 +56,11 @@ pip_install() {
 
 # conda_install FOLDER PACKAGE...
 conda_install() {
-  [[ ! -d .venv/$1 ]] || return 0
+  [[ ! -e .venv/$1/installed ]] || return 0
   has micromamba || die "install micromamba, which fetches these from conda-forge: ${*:2}"
   echo "nybble: installing into .venv/$1: ${*:2}"
   micromamba create -q -y -p "$PWD/.venv/$1" -c conda-forge "${@:2}"
+  touch ".venv/$1/installed"
 }
 
 install_arm_compiler() { conda_install arm gxx_impl_linux-aarch64=15; }

@@ -167,7 +167,7 @@ BandwidthProbe::BandwidthProbe() : memory_(Device{}, kProbeBytes) {
   for (const int streams : {1, 2, 4, 8})
     patterns.insert(patterns.end(), {{streams}, {streams, 8 << 10, true}, {streams, 16 << 10}});
   // Bandwidth drifts, so the patterns take many short turns, each on the memory read longest ago.
-  constexpr int kTurns = 6;
+  constexpr int kTurns = 5;  // Prime to the number of patterns, so that each reads all of it.
   constexpr std::int64_t kTurnPieces = kPieces / kTurns;
   std::vector<double> times(patterns.size());
   for (std::size_t turn = 0; turn < kTurns * patterns.size(); ++turn) {

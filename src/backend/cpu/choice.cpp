@@ -1,6 +1,7 @@
 #include "backend/cpu/choice.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "backend/problem.hpp"
 #include "support/arithmetic.hpp"
@@ -13,14 +14,16 @@ namespace {
 constexpr std::int64_t kLeastBf16Cols = 32;
 /// For fewer, the f32 loop for few rows is the quicker.
 constexpr std::int64_t kLeastBf16Rows = 5;
-/// Two tiles.
+/// Beyond, decoding once is the quicker.
 constexpr std::int64_t kMostTableRows = 12;
 
 /// True if a code alone gives a value that bf16 holds, or nearly. Any other table than NF4's
 /// might round badly.
 bool has_bf16_table(const Format& format) {
-  if (has_zeros(format) || format.code == Code::table) return false;
-  return format.bits == 4 || format.code != Code::integer;
+  using enum Code;
+  if (has_zeros(format)) return false;
+  if (format.code == integer) return format.bits == 4;
+  return std::ranges::contains(std::array{nf4, iq4, e2m1, e2m3, e3m2, e4m3, e5m2}, format.code);
 }
 
 /// True if int8 holds every code's value exactly. Weights are never rounded to fit.

@@ -3,9 +3,9 @@
 // What the driver, compiled once, and the loops, compiled for each instruction set, agree on.
 //
 //     panel   one row of B for each lane of a vector
-//     strip   `kStripPanels` panels, which are stored and multiplied together: a panel of the
-//     layout slab    a range of a strip's columns, small enough to stay in L1 once decoded step
-//     columns of a slab that share their scales: a group, or an equal part of one
+//     strip   `kStripPanels` panels, stored and multiplied together: the layout's "panel"
+//     slab    a range of a strip's columns, small enough to stay in L1 once decoded
+//     step    columns of a slab that share their scales: a group, or an equal part of one
 
 #include <array>
 #include <cstddef>

@@ -18,24 +18,21 @@ namespace {
 #ifdef __x86_64__
 enum Register : std::uint8_t { eax, ebx, ecx, edx };
 
-std::array<unsigned, 4> cpuid(unsigned leaf, unsigned subleaf = 0) {
+std::array<unsigned, 4> cpuid(unsigned leaf) {
   std::array<unsigned, 4> words{};
-  __get_cpuid_count(leaf, subleaf, &words[eax], &words[ebx], &words[ecx], &words[edx]);
+  __get_cpuid(leaf, &words[eax], &words[ebx], &words[ecx], &words[edx]);
   return words;
 }
 #endif
 
 #ifdef NYBBLE_X86_PATHS
-bool has_bit(unsigned word, int bit) { return ((word >> bit) & 1) != 0; }
-
-// The builtin also checks that the system saves the registers. CPUID is read only for features
-// that older compilers have no name for.
+// The builtin also checks that the system saves the registers.
 bool has_avx2() {
   __builtin_cpu_init();
-  const bool f16c = has_bit(cpuid(1)[ecx], 29);
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+         __builtin_cpu_supports("f16c");
 }
-bool has_avxvnni() { return has_avx2() && has_bit(cpuid(7, 1)[eax], 4); }
+bool has_avxvnni() { return has_avx2() && __builtin_cpu_supports("avxvnni"); }
 bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
@@ -47,8 +44,8 @@ bool has_avx512bf16() {
 // On Intel's cores `vdpbf16ps` is slower than the two FMAs that it replaces.
 bool has_quick_bf16() { return __builtin_cpu_is("amd"); }
 [[maybe_unused]] bool has_amx() {
-  constexpr unsigned kBf16TileAndInt8 = (1U << 22) | (1U << 24) | (1U << 25);
-  return has_avx512bf16() && (~cpuid(7)[edx] & kBf16TileAndInt8) == 0 && os::enable_amx();
+  return has_avx512bf16() && __builtin_cpu_supports("amx-bf16") &&
+         __builtin_cpu_supports("amx-int8") && os::enable_amx();
 }
 #endif
 

@@ -6,7 +6,7 @@
 //     F32 value(chunk, k, zero)  column k of the chunk, less its group's zero
 //
 // `zero` is what `Decoder::Zero` makes of that zero, and `column(i)` is the order of k that keeps
-// the fewest registers alive.
+// the fewest registers alive. One with `kIsLight` needs so few that a tile may be twice as large.
 // The loops call them with constant `quad` and `k`, and the compiler shares what is common.
 
 namespace nybble::cpu::NYBBLE_PATH {

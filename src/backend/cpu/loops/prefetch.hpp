@@ -38,7 +38,7 @@ class Prefetcher {
 };
 
 /// Each path sets `kCodeStreams`. AMD's cores read one stream quickest, from a few KiB ahead into
-/// L1. Intel's have few buffers for filling L1, and get several streams into L2.
+/// L1. Intel's have few buffers for filling L1, so the paths that only they take read four into L2.
 inline constexpr Cache kWeightCache = kCodeStreams == 1 ? Cache::l1 : Cache::l2;
 
 using RowPrefetcher = Prefetcher<1, Cache::l2>;

@@ -2,6 +2,7 @@
 
 // Each file in paths/ compiles the headers of vector/ and loops/ for one instruction set:
 //
+//     namespace nybble::cpu::avx2 { constexpr int kCodeStreams = 1; }
 //     #define NYBBLE_PATH avx2
 //     NYBBLE_TARGET_BEGIN("avx2,fma,f16c")
 //     #include ...
