@@ -20,6 +20,7 @@ target_sources(nybble_objects PRIVATE
   scaled_view.cpp
   view.cpp)
 
-# GCC vectorizes a choice between floats only if it may ignore their exception flags.
+# GCC vectorizes a choice between floats only if it may ignore their exception flags, and
+# has not made branches of a chain of them.
 set_source_files_properties(quantize.cpp TARGET_DIRECTORY nybble_objects PROPERTIES
-  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-trapping-math>)
+  COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fno-trapping-math;-fno-thread-jumps>")

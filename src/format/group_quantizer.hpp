@@ -31,8 +31,9 @@ float fold(Weights weights, float start, const Step& step, const Merge& merge) {
     for (std::size_t lane = 0; lane < kLanes; ++lane)
       lanes[lane] = step(lanes[lane], weights[i + lane]);
   }
-  float result = merge(merge(merge(lanes[0], lanes[4]), merge(lanes[1], lanes[5])),
-                       merge(merge(lanes[2], lanes[6]), merge(lanes[3], lanes[7])));
+#pragma omp simd
+  for (std::size_t lane = 0; lane < 4; ++lane) lanes[lane] = merge(lanes[lane], lanes[lane + 4]);
+  float result = merge(merge(lanes[0], lanes[1]), merge(lanes[2], lanes[3]));
   for (const float weight : weights.subspan(whole)) result = step(result, weight);
   return result;
 }
