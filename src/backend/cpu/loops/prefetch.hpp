@@ -37,7 +37,7 @@ class Prefetcher {
   int due_ = 0;
 };
 
-/// Each path sets `kCodeStreams`. AMD's cores read one stream quickest, from a few KiB ahead into
+/// Each path sets `kCodeStreams`. Zen 5 reads one stream quickest, from a few KiB ahead into
 /// L1. Intel's have few buffers for filling L1, so the paths that only they take read four into L2.
 inline constexpr Cache kWeightCache = kCodeStreams == 1 ? Cache::l1 : Cache::l2;
 
