@@ -17,6 +17,9 @@ fi
 cmake -B "$build" --log-level=WARNING -DNYBBLE_ONNXRUNTIME=ON > /dev/null
 cmake --build "$build" -j "$(nproc)" --target nybble_onnxruntime
 
+# The hub's client overflows on a timeout of more than 24 days, which some mirrors ask for.
+((${HF_HUB_ETAG_TIMEOUT:-0} <= 86400)) || export HF_HUB_ETAG_TIMEOUT=86400
+
 # uv installs no bytecode. Without it, each of the tests' processes would compile torch anew.
 unset PYTHONDONTWRITEBYTECODE
 export PATH=$build/bin:$PATH PYTHONPATH=$build/python
