@@ -2,6 +2,7 @@
 
 The build's own commands do not serve as they are. Clang cannot read nvcc's flags, a file that is
 compiled for twenty formats would be checked twenty times, and Arm's files are in no x86 build.
+Sources that the build compiles together are also checked together, in under half the time.
 """
 
 import json
@@ -24,6 +25,16 @@ def read_commands(build: Path) -> dict[Path, list[str]]:
     """The first command of each source."""
     entries = json.loads((build / "compile_commands.json").read_text())
     return {Path(entry["file"]): shlex.split(entry["command"]) for entry in reversed(entries)}
+
+
+def find_bundles(commands: dict[Path, list[str]]) -> dict[Path, Path]:
+    """For each source in a unity file, that file."""
+    return {
+        Path(source): bundle
+        for bundle in commands
+        if bundle.parent.name == "Unity"
+        for source in re.findall('#include "(.+)"', bundle.read_text())
+    }
 
 
 def portable_flags(command: list[str]) -> list[str]:
@@ -56,11 +67,16 @@ def flags_for(source: Path, commands: dict[Path, list[str]]) -> list[str]:
 def main() -> int:
     build, jobs, *names = sys.argv[1:]
     commands = read_commands(Path(build))
+    bundles = find_bundles(commands)
+    sources = [Path(name).resolve() for name in names]
+    units = dict.fromkeys(bundles.get(source, source) for source in sources)
+    # A bundled source's neighbours look for its flags under its own name.
+    commands |= {source: commands[bundle] for source, bundle in bundles.items()}
 
-    def is_clean(name: str) -> bool:
-        flags = flags_for(Path(name).resolve(), commands)
+    def is_clean(unit: Path) -> bool:
+        flags = flags_for(unit, commands)
         result = subprocess.run(
-            ["clang-tidy-22", "--quiet", name, "--", *flags],
+            ["clang-tidy-22", "--quiet", unit, "--", *flags],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -71,7 +87,7 @@ def main() -> int:
         return result.returncode == 0
 
     with ThreadPoolExecutor(int(jobs)) as pool:
-        return 0 if all(list(pool.map(is_clean, names))) else 1
+        return 0 if all(list(pool.map(is_clean, units))) else 1
 
 
 if __name__ == "__main__":
