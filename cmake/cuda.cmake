@@ -16,6 +16,12 @@ macro(nybble_without_cuda reason)
   nybble_give_up(NYBBLE_CUDA "CUDA back end" NOTICE "${reason}")
 endmacro()
 
+# CMake would prefer an nvcc beside the C++ compiler to the first on the PATH, which set-up installs
+# when that one is of no use.
+find_program(first_nvcc nvcc NO_CACHE)
+if(first_nvcc AND NOT DEFINED ENV{CUDACXX})
+  set(ENV{CUDACXX} ${first_nvcc})
+endif()
 include(CheckLanguage)
 check_language(CUDA)
 if(NOT CMAKE_CUDA_COMPILER)
