@@ -36,7 +36,7 @@ check 'mypy, the package' mypy --no-error-summary
 # The peers are not installed here.
 check 'mypy, the tools' mypy --no-error-summary --ignore-missing-imports bench scripts
 
-cmake -S . -B build-lint -G Ninja --log-level=WARNING -DNYBBLE_CUDA=ON -DNYBBLE_XE=ON -DNYBBLE_UNITY_BUILD=ON \
+cmake -S . -B build-lint -G Ninja --log-level=WARNING -DNYBBLE_CUDA=ON -DNYBBLE_XE=ON \
   -DCMAKE_CUDA_ARCHITECTURES=90a -DCMAKE_BUILD_TYPE=Debug -DNYBBLE_ONNXRUNTIME=ON \
   -DNYBBLE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(command -v python3)" > /dev/null
 check clang-tidy each '*.c' '*.cpp' '*.cu' -- python3 scripts/tidy.py build-lint "$jobs"
